@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+GLSLANG_VERSION := $(shell sed -n 's/^glslang = "\(.*\)"/\1/p' shaders/manifest.toml)
+GLSLANG ?= .tools/glslang-$(GLSLANG_VERSION)/bin/glslang
+MESA26 := .tools/mesa26
+PEERS := .tools/peers
+
+.PHONY: demo test lint bench shaders setup system mesa26
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: setup
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: $(VENV)/.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup $(PEERS)/.done
+	$(BIN)/python -m benchmarks --peers-python $(PEERS)/bin/python $(ARGS)
+
+shaders: $(GLSLANG)
+	$(PYTHON) scripts/build_shaders.py $(GLSLANG)
+
+setup: system $(VENV)/.done
+
+system:
+	@sh scripts/install_system_packages.sh $(PYTHON)
+
+# A second lavapipe and a newer validation layer. `scripts/mesa26.sh COMMAND` runs a command on them.
+mesa26: $(MESA26)/.done
+
+$(VENV)/.done: pyproject.toml | system
+	@echo "Installing vkaccel and its development tools into $(VENV)"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# pnnx asks for PyTorch, which its converter binary does not need.
+$(PEERS)/.done: benchmarks/requirements.txt
+	@echo "Installing the peer runtimes into $(PEERS)"
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	$(PEERS)/bin/pip install --quiet --no-deps pnnx==20261020
+	@touch $@
+
+.tools/glslang-%/bin/glslang:
+	@sh scripts/install_from_conda_forge.sh .tools/glslang-$* glslang=$*
+
+$(MESA26)/.done:
+	@sh scripts/install_from_conda_forge.sh $(MESA26) mesa-lavapipe=26.2 vulkan-validation-layers=1.4
+	sed -i 's|"libVkLayer_khronos|"../../../lib/libVkLayer_khronos|' $(MESA26)/share/vulkan/explicit_layer.d/*.json
+	@touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from vkaccel.cli import main
+
+sys.exit(main())

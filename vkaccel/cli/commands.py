@@ -1,0 +1,185 @@
+"""The subcommands."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import vkaccel
+from vkaccel.cli import arrays
+from vkaccel.cli.report import described, note_if_no_gpu, print_json, print_line, print_table
+from vkaccel.diagnostics.selftest import selftest as run_selftest
+from vkaccel.diagnostics.timing import duration, time_calls
+from vkaccel.formats import read_model
+from vkaccel.graph.arrays import conformed
+from vkaccel.graph.dtypes import Array
+from vkaccel.lowering import admit
+from vkaccel.passes import prepare
+
+app = typer.Typer(help=vkaccel.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tosa file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Selector = Annotated[str | None, typer.Option("--device", help="An index, part of a name, or a UUID.")]
+Inputs = Annotated[
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An input. Repeat for each.")
+]
+Constants = Annotated[
+    list[str] | None, typer.Option("--constant", metavar="NAME=FILE.npy", help="An input to treat as a constant.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Sum in a fixed order, so that devices agree bit for bit.")]
+Memory = Annotated[
+    str | None, typer.Option(metavar="device|shared|host", help="Keep inputs and outputs in Tensors in this memory.")
+]
+
+
+@app.command()
+def devices(as_json: Json = False) -> None:
+    """List the Vulkan devices, best first."""
+    found = vkaccel.devices()
+    if as_json:
+        print_json([asdict(info) for info in found])
+    else:
+        print_table(
+            ["#", "Name", "Kind", "Memory", "Vulkan", "Driver", "UUID"],
+            [
+                (d.index, d.name, d.kind, f"{d.memory_bytes / 2**30:.1f} GiB", d.api_version, d.driver, d.uuid)
+                for d in found
+            ],
+        )
+    note_if_no_gpu()
+
+
+@app.command()
+def inspect(model: Model, constants: Constants = None, as_json: Json = False) -> None:
+    """Describe a model, and say whether this version can run it. Needs no Vulkan."""
+    graph = read_model(model)
+    graph = prepare(graph, arrays.read_named(constants or [], graph.inputs))
+    operators = dict(Counter(operator.kind for operator in graph.operators).most_common())
+    constant_bytes = sum(values.nbytes for values in graph.constants.values())
+    try:
+        admit(graph)
+        obstacle = None
+    except vkaccel.UnsupportedError as error:
+        obstacle = str(error)
+
+    if as_json:
+        ports = {"inputs": list(map(described, graph.inputs)), "outputs": list(map(described, graph.outputs))}
+        print_json(ports | {"operators": operators, "constant_bytes": constant_bytes, "unsupported": obstacle})
+        return
+    roles = [("input", spec) for spec in graph.inputs] + [("output", spec) for spec in graph.outputs]
+    print_table(["", "Name", "Type", "Shape"], [(role, *described(spec).values()) for role, spec in roles])
+    print_line(f"Operators: {', '.join(f'{count} {kind}' for kind, count in operators.items()) or 'none'}")
+    print_line(f"Constants: {len(graph.constants):,}, of {constant_bytes:,} bytes")
+    print_line(f"Supported: no; {obstacle}" if obstacle else "Supported: yes")
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option(metavar="OUT.npz", help="Where to save the outputs.")] = None,
+    constants: Constants = None,
+    device: Selector = None,
+    strict: Strict = False,
+    memory: Memory = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once."""
+    program = _load(model, constants, device, strict)
+    results = _runner(program, arrays.read_named(inputs or [], program.inputs), memory)()
+    results = {name: np.asarray(values) for name, values in results.items()}
+    if output is not None:
+        arrays.write_npz(output, results)
+    summaries = [described(spec) | _summary(results[spec.name]) for spec in program.outputs]
+    if as_json:
+        print_json({"device": program.device.info.name, "outputs": summaries, "saved_to": output and str(output)})
+    else:
+        print_table(["Output", "Type", "Shape", "Min", "Max", "Not finite"], [list(row.values()) for row in summaries])
+        print_line(f"Saved to {output}" if output else "Add --output OUT.npz to save the values.")
+    note_if_no_gpu()
+
+
+@app.command()
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    constants: Constants = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to repeat the run.")] = 2.0,
+    device: Selector = None,
+    strict: Strict = False,
+    memory: Memory = None,
+    as_json: Json = False,
+) -> None:
+    """Time a model, from arrays in to arrays out. Inputs that are not given are random."""
+    start = perf_counter()
+    program = _load(model, constants, device, strict)
+    load_seconds = perf_counter() - start
+    given, random = arrays.read_named(inputs or [], program.inputs), np.random.default_rng(0)
+    made_up = {spec.name: arrays.made_up(spec, random) for spec in program.inputs if spec.name not in given}
+    call = _runner(program, given | made_up, memory)
+    start = perf_counter()
+    call()
+    first_run = perf_counter() - start
+    warm = time_calls(call, seconds)
+
+    times = {"load": load_seconds, "first_run": first_run, "median": warm.median, "fastest": warm.fastest}
+    if as_json:
+        print_json(
+            {"device": program.device.info.name, "runs": warm.calls} | {f"{k}_seconds": v for k, v in times.items()}
+        )
+    else:
+        print_line(f"{warm.calls:,} runs on {program.device.info.name}")
+        print_table([name.replace("_", " ").capitalize() for name in times], [list(map(duration, times.values()))])
+    note_if_no_gpu()
+
+
+@app.command()
+def selftest(device: Selector = None, as_json: Json = False) -> None:
+    """Check every kernel variant, in every memory domain, on your device."""
+    with vkaccel.Device(device) as opened:
+        outcomes = list(run_selftest(opened))
+    failed = [outcome for outcome in outcomes if not outcome.passed]
+    if as_json:
+        print_json({"device": asdict(opened.info), "passed": not failed, "checks": list(map(asdict, outcomes))})
+    else:
+        checks = Counter(kernel for outcome in outcomes for kernel in outcome.kernels)
+        failures = Counter(kernel for outcome in failed for kernel in outcome.kernels)
+        print_table(["Kernel", "Checks", "Failed"], [(name, checks[name], failures[name]) for name in sorted(checks)])
+        for outcome in failed:
+            print_line(f"FAILED: {outcome.case} with {' and '.join(outcome.kernels)}, in {outcome.memory} memory")
+        print_line(f"{len(outcomes) - len(failed)} of {len(outcomes)} checks passed on {opened.info.name}")
+    note_if_no_gpu()
+    if failed:
+        raise typer.Exit(1)
+
+
+def _load(model: Path, constants: list[str] | None, device: str | None, strict: bool) -> vkaccel.Program:
+    graph = read_model(model)
+    return vkaccel.load(graph, device=device, constants=arrays.read_named(constants or [], graph.inputs), strict=strict)
+
+
+def _runner(program: vkaccel.Program, inputs: dict[str, Array], memory: str | None) -> Callable[[], dict[str, Any]]:
+    if memory is None:
+        return lambda: program.run(inputs)
+    tensors = {
+        name: program.device.tensor(conformed(inputs[name], shape, dtype, f"input {name!r}"), memory)
+        for name, shape, dtype in program.inputs
+        if name in inputs
+    }
+    out = {name: program.device.empty(shape, dtype, memory) for name, shape, dtype in program.outputs}
+    return lambda: program.submit(tensors, out).result()
+
+
+def _summary(values: Array) -> dict[str, float | int | None]:
+    """The range is of the finite values, which is also all that JSON can hold."""
+    with np.errstate(invalid="ignore"):
+        finite = values[np.isfinite(values)]
+    low, high = (float(f"{float(end(finite)):.9g}") if finite.size else None for end in (np.min, np.max))
+    return {"min": low, "max": high, "not_finite": math.prod(values.shape) - finite.size}

@@ -1,0 +1,48 @@
+"""Prints results. Names and paths are users' text, so they never act as markup or as terminal codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vkaccel.graph.ir import TensorSpec
+from vkaccel.runtime.device import devices
+
+
+def printable(text: str) -> str:
+    escaped = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_line(text: str) -> None:
+    print(printable(text))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def described(spec: TensorSpec) -> dict[str, object]:
+    return {"name": spec.name, "dtype": str(spec.dtype), "shape": list(spec.shape)}
+
+
+def note_if_no_gpu() -> None:
+    if all(info.kind == "cpu" for info in devices()):
+        print(
+            "vkaccel: only a CPU Vulkan driver was found. It is fine for tests, but slow; "
+            "install your GPU's Vulkan driver to use the GPU.",
+            file=sys.stderr,
+        )

@@ -1,0 +1,1 @@
+"""Checks and measurements that run on the user's own device."""

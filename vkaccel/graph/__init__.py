@@ -1,0 +1,1 @@
+"""The one intermediate representation: tensors, operators, their rules, and a builder."""

@@ -1,0 +1,51 @@
+"""TOSA's element types, as NumPy dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from vkaccel.errors import InputError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+BOOL: DType = np.dtype(np.bool_)
+INT4: DType = np.dtype(ml_dtypes.int4)
+INT8: DType = np.dtype(np.int8)
+INT16: DType = np.dtype(np.int16)
+INT32: DType = np.dtype(np.int32)
+INT48: DType = np.dtype(np.int64)
+FP8E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+FP8E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+FP16: DType = np.dtype(np.float16)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+FP32: DType = np.dtype(np.float32)
+
+INTEGERS = (INT4, INT8, INT16, INT32, INT48)
+FLOATS = (FP8E4M3, FP8E5M2, FP16, BF16, FP32)
+ALL = (BOOL, *INTEGERS, *FLOATS)
+
+
+def as_dtype(wanted: DTypeLike) -> DType:
+    """The element type that `wanted` names, in the machine's byte order."""
+    try:
+        dtype = np.dtype(wanted)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{wanted!r} is not a dtype; use one of {names(ALL)}") from error
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder()
+    if dtype not in ALL:
+        raise InputError(f"tensors cannot hold {dtype}; use one of {names(ALL)}")
+    return dtype
+
+
+def dtype_for(array: Array) -> DType:
+    """The element type that stores an array when the caller names none. Python's floats become float32."""
+    return FP32 if array.dtype.kind == "f" and array.dtype.itemsize > 4 else as_dtype(array.dtype)
+
+
+def names(dtypes: tuple[DType, ...]) -> str:
+    return ", ".join(map(str, dtypes))

@@ -1,0 +1,36 @@
+"""Packs intermediate tensors so that those whose lives do not overlap share memory."""
+
+from collections.abc import Container, Sequence
+
+import numpy as np
+
+from vkaccel.lowering.limits import DeviceLimits
+from vkaccel.lowering.plan import Arena, Dispatch, Place, Storage, round_up
+
+
+def pack_arena(dispatches: Sequence[Dispatch], placed_elsewhere: Container[Storage], limits: DeviceLimits) -> Arena:
+    """Largest first, each tensor takes the lowest gap that is free for all of its life."""
+    lives: dict[Storage, list[int]] = {}
+    for time, dispatch in enumerate(dispatches):
+        for window in dispatch.windows:
+            if window.storage not in placed_elsewhere:
+                lives.setdefault(window.storage, [time, time])[1] = time
+
+    storages = sorted(lives, key=lambda storage: -storage.nbytes)
+    born, dies = np.array([lives[storage] for storage in storages]).reshape(-1, 2).T
+    # Pools lie end to end in one address space, and no tensor crosses from one to the next.
+    pool_span = round_up(limits.max_allocation, limits.offset_alignment)
+    starts, ends = np.zeros((2, len(storages)), np.int64)
+    places, pool_sizes = {}, dict[int, int]()
+    for index, storage in enumerate(storages):
+        neighbours = np.flatnonzero((born[:index] <= dies[index]) & (dies[:index] >= born[index]))
+        neighbours = neighbours[np.argsort(starts[neighbours])]
+        gap_starts = np.concatenate([[0], np.maximum.accumulate(ends[neighbours])])
+        crosses = gap_starts % pool_span + storage.nbytes > limits.max_allocation
+        gap_starts += crosses * (pool_span - gap_starts % pool_span)
+        fits = np.append(gap_starts[:-1] + storage.nbytes <= starts[neighbours], True)
+        starts[index] = gap_starts[fits.argmax()]
+        ends[index] = starts[index] + round_up(storage.nbytes, limits.offset_alignment)
+        pool, offset = places[storage] = Place(*divmod(int(starts[index]), pool_span))
+        pool_sizes[pool] = max(pool_sizes.get(pool, 0), offset + storage.nbytes)
+    return Arena(tuple(pool_sizes[pool] for pool in range(len(pool_sizes))), places)

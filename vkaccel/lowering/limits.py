@@ -1,0 +1,29 @@
+"""All that lowering knows of a device."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SHUFFLE = "subgroupShuffle"
+IEEE_FLOATS = "shaderSignedZeroInfNanPreserveFloat32"
+ROUND_TO_EVEN = "shaderRoundingModeRTEFloat32"
+
+
+@dataclass(frozen=True)
+class DeviceLimits:
+    """Plain data, so that a plan can be made for a device that is not there. The defaults fit a modest GPU."""
+
+    kernel_class: Literal["cpu", "gpu"] = "gpu"
+    features: frozenset[str] = frozenset({SHUFFLE, IEEE_FLOATS, ROUND_TO_EVEN})
+    subgroup_size: int = 4  # the smallest that the driver may pick
+    max_invocations: int = 128
+    max_workgroup_size: tuple[int, int] = (128, 128)
+    max_workgroups: tuple[int, int, int] = (65535, 65535, 65535)
+    max_shared_bytes: int = 16384
+    max_buffer_range: int = 2**27
+    max_texels: int = 2**16
+    max_allocation: int = 2**30
+    offset_alignment: int = 256
+    # Mesa 22's lavapipe silently ends an invocation's loops after 65,535 trips in all.
+    max_loop_trips: int = 2**15
+    # In floating-point operations. It keeps a submit far below the two seconds after which desktops reset a GPU.
+    max_submit_work: int = 2 * 10**10

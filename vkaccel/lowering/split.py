@@ -1,0 +1,64 @@
+"""Cuts work that is over one of the device's budgets into dispatches that are not."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from vkaccel.errors import UnsupportedError
+from vkaccel.lowering.limits import DeviceLimits
+from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div
+
+Box: TypeAlias = tuple[range, ...]
+
+
+class Axis(NamedTuple):
+    size: int
+    # Where the axis may be cut: at multiples of the first of these that divides the range. Later ones waste lanes.
+    grains: tuple[int, ...] = (1,)
+
+
+def budgets(dispatch: Dispatch, limits: DeviceLimits) -> Iterator[tuple[str, int, int]]:
+    """What the dispatch uses of each budget: (name, used, allowed)."""
+    for kind, window in zip(dispatch.kernel.module.bindings, dispatch.windows, strict=True):
+        yield (
+            "buffer range",
+            window.nbytes,
+            limits.max_texels * VECTOR_BYTES if kind == "texels" else limits.max_buffer_range,
+        )
+    for count, allowed in zip(dispatch.workgroups, limits.max_workgroups, strict=True):
+        yield "workgroup count", count, allowed
+    yield "loop length", dispatch.loop_trips, limits.max_loop_trips
+    yield "work per submit", dispatch.work, limits.max_submit_work
+
+
+def split(axes: Sequence[Axis], build: Callable[[Box], Dispatch], limits: DeviceLimits) -> Iterator[Dispatch]:
+    """Halves the box until each part fits. Parts come in ascending order along every axis."""
+
+    def excess(dispatch: Dispatch) -> float:
+        return sum(math.log2(used / allowed) for _, used, allowed in budgets(dispatch, limits) if used > allowed)
+
+    boxes = [tuple(range(axis.size) for axis in axes)]
+    while boxes:
+        box = boxes.pop()
+        dispatch = build(box)
+        over = excess(dispatch)
+        if not over:
+            yield dispatch
+            continue
+        cuts = [((over - excess(build(low))) * appeal, low, high) for appeal, low, high in _cuts(axes, box)]
+        if not cuts:
+            name = next(name for name, used, allowed in budgets(dispatch, limits) if used > allowed)
+            raise UnsupportedError(f"even its smallest part is over this device's limit on {name}; use another device")
+        # Among cuts that help about as much, the outermost axis keeps memory contiguous and sums whole.
+        good_enough = 0.8 * max(gain for gain, _, _ in cuts)
+        low, high = next(((low, high) for gain, low, high in cuts if gain >= good_enough), cuts[0][1:])
+        boxes += [high, low]
+
+
+def _cuts(axes: Sequence[Axis], box: Box) -> Iterator[tuple[float, Box, Box]]:
+    for index, (axis, span) in enumerate(zip(axes, box, strict=True)):
+        grain = next((grain for grain in axis.grains if grain < len(span)), None)
+        if grain is not None:
+            middle = ceil_div(ceil_div(len(span), grain), 2) * grain
+            low, high = ((*box[:index], part, *box[index + 1 :]) for part in (span[:middle], span[middle:]))
+            yield 1.0 if grain == axis.grains[0] else 0.25, low, high

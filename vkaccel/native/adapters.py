@@ -1,0 +1,131 @@
+"""Physical devices: what they are, what they can do, and which is best."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from vkaccel.errors import DeviceError, InputError, NoDeviceError
+from vkaccel.lowering.limits import IEEE_FLOATS, ROUND_TO_EVEN, SHUFFLE, DeviceLimits
+from vkaccel.native.api import Handle, Structs, listing, text, vk
+from vkaccel.native.instance import API_VERSION, instance, no_driver
+
+Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "cpu", "other"]
+Selector: TypeAlias = int | str | uuid.UUID
+
+_KINDS: dict[int, Kind] = {2: "discrete", 1: "integrated", 3: "virtual", 4: "cpu", 0: "other"}  # best first
+_RANKS = {kind: rank for rank, kind in enumerate(_KINDS.values())}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    index: int  # in the order of `vkaccel.devices()`
+    name: str
+    kind: Kind
+    uuid: str
+    driver: str
+    api_version: str
+    memory_bytes: int  # of the largest device-local heap
+    subgroup_size: int
+
+
+@dataclass(frozen=True)
+class Adapter:
+    handle: Handle
+    info: DeviceInfo
+    limits: DeviceLimits
+    extensions: frozenset[str]
+    queue_family: int
+
+
+def adapters() -> list[Adapter]:
+    """The devices that meet the baseline, best first."""
+    started = instance()
+    try:
+        handles = listing("VkPhysicalDevice", vk.vkEnumeratePhysicalDevices, started)
+    except DeviceError as error:  # what the loader says when every driver finds no hardware
+        raise no_driver() from error
+    described = [_describe(handle) for handle in handles]
+    usable = [adapter for adapter in described if isinstance(adapter, Adapter)]
+    if not usable:
+        reasons = "; ".join(map(str, described))
+        raise NoDeviceError(f"no device is usable: {reasons}. Update its driver") if described else no_driver()
+    return ranked(usable)
+
+
+def ranked(found: Sequence[Adapter]) -> list[Adapter]:
+    ordered = sorted(found, key=lambda adapter: (_RANKS[adapter.info.kind], -adapter.info.memory_bytes))
+    return [replace(adapter, info=replace(adapter.info, index=index)) for index, adapter in enumerate(ordered)]
+
+
+def select(found: Sequence[Adapter], selector: Selector) -> Adapter:
+    """Digits are an index if there is such a device, and otherwise part of a name, like "4090"."""
+    if isinstance(selector, bool) or not isinstance(selector, int | str | uuid.UUID):
+        raise InputError(f"a device is selected by index, part of its name, or UUID, not by {selector!r}")
+    wanted = str(selector).strip().casefold()
+    matches = [adapter for adapter in found if wanted == str(adapter.info.index)]
+    # One digit is always an index: it would match some name by accident.
+    if not isinstance(selector, int) and not (wanted.isdigit() and len(wanted) == 1):
+        matches += [a for a in found if wanted.removeprefix("gpu-").replace("-", "") == a.info.uuid.replace("-", "")]
+        matches += [adapter for adapter in found if wanted in adapter.info.name.casefold()]
+    if not matches:
+        known = ", ".join(f"{adapter.info.index}: {adapter.info.name}" for adapter in found)
+        raise NoDeviceError(f"no device matches {selector!r}; choose from {known}")
+    return matches[0]
+
+
+def _describe(handle: Handle) -> Adapter | str:
+    """An Adapter, or why the device cannot be used."""
+    structs = Structs()
+    query = structs.new("VkPhysicalDeviceProperties2")
+    core = query.properties
+    vk.vkGetPhysicalDeviceProperties(handle, vk.ffi.addressof(core))
+    name, version = text(core.deviceName), f"{core.apiVersion >> 22 & 127}.{core.apiVersion >> 12 & 1023}"
+    if core.apiVersion < API_VERSION:
+        return f"{name} has Vulkan {version}, and 1.2 is needed"
+    families = listing("VkQueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, handle)
+    computing = [index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    if not computing:
+        return f"{name} has no compute queue"
+
+    offered = listing("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, handle, vk.ffi.NULL)
+    extensions = frozenset(text(extension.extensionName) for extension in offered)
+    sizes = structs.new("VkPhysicalDeviceSubgroupSizeControlProperties")
+    v11 = structs.new("VkPhysicalDeviceVulkan11Properties")
+    v11.pNext = sizes if "VK_EXT_subgroup_size_control" in extensions else vk.ffi.NULL
+    query.pNext = v12 = structs.new("VkPhysicalDeviceVulkan12Properties", pNext=v11)
+    vk.vkGetPhysicalDeviceProperties2(handle, query)
+    memory = structs.new("VkPhysicalDeviceMemoryProperties")
+    vk.vkGetPhysicalDeviceMemoryProperties(handle, memory)
+    heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+
+    kind = _KINDS.get(core.deviceType, "other")
+    info = DeviceInfo(
+        index=0,
+        name=name,
+        kind=kind,
+        uuid=str(uuid.UUID(bytes=bytes(vk.ffi.buffer(v11.deviceUUID)))),
+        driver=f"{text(v12.driverName)} {text(v12.driverInfo)}".strip(),
+        api_version=version,
+        memory_bytes=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        subgroup_size=v11.subgroupSize,
+    )
+    features = {feature for feature in (IEEE_FLOATS, ROUND_TO_EVEN) if getattr(v12, feature)}
+    if v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT:
+        features.add(SHUFFLE)
+    reported = core.limits
+    limits = DeviceLimits(
+        kernel_class="cpu" if kind == "cpu" else "gpu",
+        features=frozenset(features),
+        subgroup_size=sizes.minSubgroupSize or v11.subgroupSize,
+        max_invocations=reported.maxComputeWorkGroupInvocations,
+        max_workgroup_size=(reported.maxComputeWorkGroupSize[0], reported.maxComputeWorkGroupSize[1]),
+        max_workgroups=tuple(reported.maxComputeWorkGroupCount),
+        max_shared_bytes=reported.maxComputeSharedMemorySize,
+        max_buffer_range=reported.maxStorageBufferRange,
+        max_texels=reported.maxTexelBufferElements,
+        max_allocation=min(v11.maxMemoryAllocationSize, 2**32 - 2**16),
+        offset_alignment=max(16, reported.minStorageBufferOffsetAlignment, reported.minTexelBufferOffsetAlignment),
+        max_submit_work=DeviceLimits.max_submit_work * (10 if kind == "discrete" else 1),
+    )
+    return Adapter(handle, info, limits, extensions, computing[0])

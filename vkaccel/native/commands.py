@@ -1,0 +1,127 @@
+"""Records command buffers, with the descriptor sets that they bind."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from vkaccel.native.api import Handle, Structs, vk
+from vkaccel.native.context import Context
+from vkaccel.native.memory import Buffer
+from vkaccel.native.pipelines import Pipeline, descriptor_type
+
+
+class Binding(NamedTuple):
+    kind: str
+    buffer: Buffer
+    offset: int
+    nbytes: int
+
+
+class Compute(NamedTuple):
+    pipeline: Pipeline
+    bindings: Sequence[Binding]
+    push_constants: Sequence[int]
+    workgroups: tuple[int, int, int]
+
+
+class Copy(NamedTuple):
+    source: Buffer
+    target: Buffer
+    regions: Sequence[tuple[int, int, int]]  # (source offset, target offset, bytes)
+
+
+class Barrier(NamedTuple):
+    """Orders all earlier work on the queue before all later work, and before the host's reads if `for_host`."""
+
+    for_host: bool = False
+
+
+Command: TypeAlias = Compute | Copy | Barrier
+
+
+class Recording:
+    """Commands that can be submitted again and again, even while they run.
+
+    It does not hold its Buffers, so a cached Recording pins no memory: whoever submits it must hold them.
+    """
+
+    def __init__(self, context: Context, commands: Sequence[Command]) -> None:
+        self._context = context
+        computes = [command for command in commands if isinstance(command, Compute)]
+        self._pipelines = {compute.pipeline for compute in computes}
+        descriptor_sets = iter(self._descriptor_sets(computes) if computes else ())
+
+        # With pools of its own, a Recording needs no lock to be made or destroyed.
+        structs, handle = Structs(), vk.ffi.new("VkCommandBuffer *")
+        pool = context.create(self, "CommandPool", queueFamilyIndex=context.adapter.queue_family)
+        info = structs.new("VkCommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
+        context.check(vk.vkAllocateCommandBuffers(context.handle, info, handle), "allocating a command buffer")
+        self.handle = handle[0]
+
+        begin = structs.new("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+        context.check(vk.vkBeginCommandBuffer(self.handle, begin), "recording commands")
+        for command in commands:
+            if isinstance(command, Compute):
+                self._compute(command, next(descriptor_sets))
+            elif isinstance(command, Copy):
+                self._copy(command)
+            else:
+                self._barrier(command)
+        context.check(vk.vkEndCommandBuffer(self.handle), "recording commands")
+
+    def _descriptor_sets(self, computes: Sequence[Compute]) -> Any:
+        context, structs = self._context, Structs()
+        counts = Counter(descriptor_type(binding.kind) for compute in computes for binding in compute.bindings)
+        sizes = structs.array("VkDescriptorPoolSize", list(counts.items()))
+        pool = context.create(
+            self, "DescriptorPool", maxSets=len(computes), poolSizeCount=len(counts), pPoolSizes=sizes
+        )
+        layouts = structs.array("VkDescriptorSetLayout", [compute.pipeline.shader.set_layout for compute in computes])
+        info = structs.new(
+            "VkDescriptorSetAllocateInfo", descriptorPool=pool, descriptorSetCount=len(computes), pSetLayouts=layouts
+        )
+        sets = vk.ffi.new("VkDescriptorSet[]", len(computes))
+        context.check(vk.vkAllocateDescriptorSets(context.handle, info, sets), "allocating descriptor sets")
+        writes = [
+            {"dstSet": sets[index], "dstBinding": number, "descriptorCount": 1, **self._descriptor(structs, binding)}
+            for index, compute in enumerate(computes)
+            for number, binding in enumerate(compute.bindings)
+        ]
+        vk.vkUpdateDescriptorSets(
+            context.handle, len(writes), structs.array("VkWriteDescriptorSet", writes), 0, vk.ffi.NULL
+        )
+        return sets
+
+    def _descriptor(self, structs: Structs, binding: Binding) -> dict[str, Any]:
+        buffer = binding.buffer
+        span = {"buffer": buffer.block.handle, "offset": buffer.offset + binding.offset, "range": binding.nbytes}
+        if binding.kind == "texels":
+            view = self._context.create(self, "BufferView", format=vk.VK_FORMAT_R32G32B32A32_SFLOAT, **span)
+            target = {"pTexelBufferView": structs.array("VkBufferView", [view])}
+        else:
+            target = {"pBufferInfo": structs.new("VkDescriptorBufferInfo", **span)}
+        return {"descriptorType": descriptor_type(binding.kind), **target}
+
+    def _compute(self, compute: Compute, descriptor_set: Handle) -> None:
+        layout, point = compute.pipeline.shader.layout, vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        vk.vkCmdBindPipeline(self.handle, point, compute.pipeline.handle)
+        vk.vkCmdBindDescriptorSets(self.handle, point, layout, 0, 1, [descriptor_set], 0, vk.ffi.NULL)
+        if compute.push_constants:
+            words = vk.ffi.new("uint32_t[]", [word & 0xFFFFFFFF for word in compute.push_constants])
+            vk.vkCmdPushConstants(self.handle, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(words), words)
+        vk.vkCmdDispatch(self.handle, *compute.workgroups)
+
+    def _copy(self, copy: Copy) -> None:
+        source, target = copy.source, copy.target
+        regions = [(source.offset + start, target.offset + to, nbytes) for start, to, nbytes in copy.regions]
+        vk.vkCmdCopyBuffer(self.handle, source.block.handle, target.block.handle, len(regions), regions)
+
+    def _barrier(self, barrier: Barrier) -> None:
+        before = after = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        accesses = writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
+        if barrier.for_host:
+            after, accesses = after | vk.VK_PIPELINE_STAGE_HOST_BIT, accesses | vk.VK_ACCESS_HOST_READ_BIT
+        structs, none = Structs(), vk.ffi.NULL
+        memory = structs.new("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
+        vk.vkCmdPipelineBarrier(self.handle, before, after, 0, 1, memory, 0, none, 0, none)

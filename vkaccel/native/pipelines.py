@@ -1,0 +1,87 @@
+"""Compute pipelines, shared by everything on a device that runs the same Kernel."""
+
+import threading
+import weakref
+
+from vkaccel.lowering.plan import Kernel
+from vkaccel.native.api import Structs, vk
+from vkaccel.native.context import Context
+from vkaccel.spirv import Module
+
+PUSH_CONSTANT_BYTES = 128  # all that Vulkan guarantees
+
+
+def descriptor_type(binding: str) -> int:
+    return int(
+        vk.VK_DESCRIPTOR_TYPE_STORAGE_TEXEL_BUFFER if binding == "texels" else vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+    )
+
+
+class Shader:
+    def __init__(self, context: Context, module: Module) -> None:
+        structs, code, stage = Structs(), module.code(), vk.VK_SHADER_STAGE_COMPUTE_BIT
+        self.handle = context.create(
+            self, "ShaderModule", codeSize=len(code), pCode=vk.ffi.from_buffer("uint32_t[]", code)
+        )
+        bindings = [
+            {"binding": number, "descriptorType": descriptor_type(kind), "descriptorCount": 1, "stageFlags": stage}
+            for number, kind in enumerate(module.bindings)
+        ]
+        self.set_layout = context.create(
+            self,
+            "DescriptorSetLayout",
+            bindingCount=len(bindings),
+            pBindings=structs.array("VkDescriptorSetLayoutBinding", bindings),
+        )
+        self.layout = context.create(
+            self,
+            "PipelineLayout",
+            setLayoutCount=1,
+            pSetLayouts=structs.array("VkDescriptorSetLayout", [self.set_layout]),
+            pushConstantRangeCount=1,
+            pPushConstantRanges=structs.new("VkPushConstantRange", stageFlags=stage, size=PUSH_CONSTANT_BYTES),
+        )
+
+
+class Pipeline:
+    def __init__(self, context: Context, shader: Shader, kernel: Kernel) -> None:
+        self.shader = shader
+        structs, ids = Structs(), kernel.module.constants
+        entries = [
+            {"constantID": ids[name], "offset": 4 * i, "size": 4} for i, (name, _) in enumerate(kernel.constants)
+        ]
+        specialization = structs.new(
+            "VkSpecializationInfo",
+            mapEntryCount=len(entries),
+            pMapEntries=structs.array("VkSpecializationMapEntry", entries),
+            dataSize=4 * len(entries),
+            pData=structs.array("uint32_t", [value & 0xFFFFFFFF for _, value in kernel.constants]),
+        )
+        stage = structs.new(
+            "VkPipelineShaderStageCreateInfo",
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=shader.handle,
+            pName=structs.text("main"),
+            pSpecializationInfo=specialization,
+        )
+        info = structs.new("VkComputePipelineCreateInfo", stage=stage[0], layout=shader.layout)
+        handle = vk.ffi.new("VkPipeline *")
+        result = vk.vkCreateComputePipelines(context.handle, vk.ffi.NULL, 1, info, vk.ffi.NULL, handle)
+        context.check(result, f"compiling {kernel.module.name}")
+        self.handle = context.adopt(self, "Pipeline", handle[0])
+
+
+class Pipelines:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._shaders = weakref.WeakValueDictionary[Module, Shader]()
+        self._pipelines = weakref.WeakValueDictionary[Kernel, Pipeline]()
+
+    def get(self, kernel: Kernel) -> Pipeline:
+        with self._lock:
+            if (pipeline := self._pipelines.get(kernel)) is None:
+                shader = self._shaders.get(kernel.module) or Shader(self._context, kernel.module)
+                self._shaders[kernel.module] = shader
+                pipeline = self._pipelines[kernel] = Pipeline(self._context, shader, kernel)
+            return pipeline

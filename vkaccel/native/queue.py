@@ -1,0 +1,124 @@
+"""Submits recorded commands, and learns of their end by polling fences. There is no worker thread."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from time import perf_counter
+
+from vkaccel.errors import DeviceError
+from vkaccel.native.api import Handle, Structs, vk
+from vkaccel.native.commands import Recording
+from vkaccel.native.context import Context
+
+# Waking a sleeping thread takes longer than a small graph runs, so a wait starts by spinning.
+SPIN_SECONDS = 200e-6
+# Between sleeps of this length, Python handles signals such as Ctrl-C.
+SLEEP_SECONDS = 0.05
+
+
+class Batch:
+    """Recordings, ready to go to the device in one submit."""
+
+    def __init__(self, recordings: Sequence[Recording]) -> None:
+        self._recordings, self._structs = recordings, Structs()
+        handles = self._structs.array("VkCommandBuffer", [recording.handle for recording in recordings])
+        self.info = self._structs.new("VkSubmitInfo", commandBufferCount=len(recordings), pCommandBuffers=handles)
+
+
+class _Fence:
+    def __init__(self, context: Context) -> None:
+        self.pointer = vk.ffi.new("VkFence *", context.create(self, "Fence"))
+        self.handle: Handle = self.pointer[0]
+
+
+class _Lease:
+    """Returns a fence for reuse once no thread can be waiting on it."""
+
+    __slots__ = ("_spares", "fence")
+
+    def __init__(self, fence: _Fence, spares: deque[_Fence]) -> None:
+        self.fence, self._spares = fence, spares
+
+    def __del__(self) -> None:
+        self._spares.append(self.fence)
+
+
+class Submission:
+    """Work on the queue. It holds what that work uses until the work is seen to have ended."""
+
+    __slots__ = ("_context", "_held", "_lease")
+
+    def __init__(self, context: Context, lease: _Lease, held: object) -> None:
+        self._context, self._held = context, held
+        self._lease: _Lease | None = lease
+
+    def wait(self, timeout: float = math.inf, spin: bool = False) -> bool:
+        """Whether the work has ended. A timeout of 0 polls."""
+        context, lease = self._context, self._lease
+        if context.failure is not None:
+            context.ensure_usable()
+        if lease is None:
+            return True
+        device, fence, poll = context.handle, lease.fence, vk.vkGetFenceStatus
+        result = poll(device, fence.handle)  # 0 once signalled, positive until then, negative on failure
+        if result > 0 and timeout > 0:
+            start = perf_counter()
+            spin_until, deadline = start + min(SPIN_SECONDS * spin, timeout), start + timeout
+            while result > 0 and perf_counter() < spin_until:
+                result = poll(device, fence.handle)
+            while result > 0 and (left := deadline - perf_counter()) > 0:
+                result = vk.vkWaitForFences(device, 1, fence.pointer, True, int(min(left, SLEEP_SECONDS) * 1e9))
+        if result > 0:
+            return False
+        if result < 0:
+            context.check(result, "running a job")
+        self.release()
+        return True
+
+    def release(self) -> None:
+        self._lease = self._held = None
+
+
+class Queue:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        handle = vk.ffi.new("VkQueue *")
+        vk.vkGetDeviceQueue(context.handle, context.adapter.queue_family, 0, handle)
+        self._handle = handle[0]
+        self._lock = threading.Lock()
+        self._pending: deque[Submission] = deque()
+        self._spare_fences: deque[_Fence] = deque()
+
+    def submit(self, batches: Sequence[Batch], held: object) -> Submission:
+        """Submits the batches one after another, with no other thread's in between. `held` lives until they end."""
+        context = self._context
+        with self._lock:
+            context.ensure_usable()
+            while self._pending and self._pending[0].wait(0):
+                self._pending.popleft()
+            fence = self._spare_fences.pop() if self._spare_fences else _Fence(context)
+            if result := vk.vkResetFences(context.handle, 1, fence.pointer):
+                context.check(result, "resetting a fence")
+            submission = Submission(context, _Lease(fence, self._spare_fences), (batches, held))
+            try:
+                for batch in batches:
+                    signal = fence.handle if batch is batches[-1] else vk.ffi.NULL
+                    if result := vk.vkQueueSubmit(self._handle, 1, batch.info, signal):
+                        context.check(result, "submitting a job")
+                self._pending.append(submission)
+            except BaseException:  # earlier batches may be running, with no fence to say when they end
+                vk.vkQueueWaitIdle(self._handle)
+                raise
+            return submission
+
+    def drain(self) -> None:
+        """Waits for all work. It raises nothing, since a lost device has stopped too."""
+        with self._lock:
+            if self._pending:
+                result = vk.vkQueueWaitIdle(self._handle)
+                with suppress(DeviceError):
+                    self._context.check(result, "running a job")
+            while self._pending:
+                self._pending.pop().release()

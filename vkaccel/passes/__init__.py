@@ -1,0 +1,38 @@
+"""Rewrites from Graph to Graph."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vkaccel.errors import InputError
+from vkaccel.graph.arrays import conformed
+from vkaccel.graph.ir import Graph
+from vkaccel.graph.validate import validate
+
+
+def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
+    """A graph that is valid and ready for lowering."""
+    return drop_dead_operators(validate(graph if constants is None else freeze_inputs(graph, constants)))
+
+
+def freeze_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:
+    if not isinstance(values, Mapping):
+        raise InputError(f"constants is a dict of input names to arrays, not {type(values).__name__}")
+    inputs = {spec.name: spec for spec in graph.inputs}
+    frozen = {}
+    for name, value in values.items():
+        if name not in inputs:
+            raise InputError(f"constant {name!r} is not an input of the graph, whose inputs are {list(inputs)}")
+        frozen[name] = conformed(value, inputs[name].shape, inputs[name].dtype, f"constant {name!r}")
+    remaining = tuple(spec for spec in graph.inputs if spec.name not in frozen)
+    return replace(graph, constants={**graph.constants, **frozen}, inputs=remaining)
+
+
+def drop_dead_operators(graph: Graph) -> Graph:
+    needed = {spec.name for spec in graph.outputs}
+    live = []
+    for operator in reversed(graph.operators):
+        if needed.intersection(operator.outputs):
+            live.append(operator)
+            needed.update(operator.inputs)
+    return replace(graph, operators=tuple(reversed(live)))
