@@ -32,8 +32,15 @@ class Worker:
         # Idle BLAS threads spin, on the cores that a CPU driver needs.
         quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         self._process = stack.enter_context(subprocess.Popen(command, text=True, env=quiet, **pipes))
+        self._check()
+
+    def finish(self) -> None:
+        self._process.stdin.close()
+        self._check()
+
+    def _check(self) -> None:
         if not (error := self._answer()["error"]) < TOLERANCE:
-            raise Disqualified(f"its result is off by {error:.1e}")
+            raise Disqualified(f"{self.runtime}'s result is off by {error:.1e}")
 
     def measure(self, seconds: float) -> dict[str, float]:
         print(seconds, file=self._process.stdin, flush=True)
@@ -62,6 +69,8 @@ def compare(name: str, options: argparse.Namespace, on_cpu: bool) -> dict[str, f
                 print(f"  {name}: {runtime} is left out: {reason}", file=sys.stderr)
         workers = [ours, *(worker for worker, time in first_times.items() if time < 2 * min(first_times.values()))]
         rounds = [[worker.measure(options.seconds)["median"] for worker in workers] for _ in range(options.rounds)]
+        for worker in workers:
+            worker.finish()
     return {worker.runtime: statistics.median(times) for worker, *times in zip(workers, *rounds, strict=True)}
 
 

@@ -1,6 +1,8 @@
 """Holds one runtime, ready with one workload, in a process of its own: worker.py RUNTIME WORKLOAD.
 
-It answers in lines of JSON: first with its error against float64, then with timings for each number of seconds it reads.
+It answers in lines of JSON: with its error against float64, then with a timing for each duration that it reads, and
+when its input ends, with its error on other inputs. That catches a stale result. It comes last because ggml leaves
+Vulkan for the CPU once its inputs change.
 """
 
 import json
@@ -27,9 +29,7 @@ def serve(runtime: str, workload, folder: Path, reply) -> None:
         result = run({name: layout(x) for name, x in feed.items()}).reshape(expected.shape)
         return float(np.abs(result - expected).max() / np.abs(expected).max())
 
-    # The second set of inputs catches a runtime that hands back a stale result.
-    reply(error=float(np.max([error(inputs), error({name: np.roll(x, 1) for name, x in inputs.items()})])))
-
+    reply(error=error(inputs))
     feed = {name: layout(x) for name, x in inputs.items()}
     for line in sys.stdin:
         run(feed)
@@ -41,6 +41,7 @@ def serve(runtime: str, workload, folder: Path, reply) -> None:
             times.append(time.perf_counter() - start)
         own_share = (time.thread_time() - own_thread) / (time.process_time() - all_threads)
         reply(median=statistics.median(times), driver_share=1 - own_share)
+    reply(error=error({name: np.roll(x, 1) for name, x in inputs.items()}))
 
 
 def main(runtime: str, workload: str) -> None:
@@ -54,7 +55,7 @@ def main(runtime: str, workload: str) -> None:
         try:
             serve(runtime, WORKLOADS[workload], Path(folder), reply)
         except Exception as error:
-            reply(failure=f"{type(error).__name__}: {error}"[:200])
+            reply(failure=f"{type(error).__name__}: {error}"[:120])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 // A dispatch covers one box of (batch, row, column, k), in the coordinates of the whole product. Each binding is a
 // window onto its tensor that starts at element `*_base`. A load may reach up to 64 bytes past the box, into the
 // padding that ends every tensor, but what it finds there never reaches a stored result.
+#include "vectors.glsl"
 
 layout(constant_id = 0) const uint BATCH = 1;
 layout(constant_id = 1) const uint M = 1;
@@ -28,35 +29,13 @@ layout(push_constant) uniform Box {
     uint lhs_base, rhs_base, result_base;
 };
 
-#ifdef TEXEL_LOADS
-// CPU drivers fetch a texel with one vector load a lane, and a storage buffer's vec4 with four checked scalar loads.
-layout(binding = 0, rgba32f) readonly uniform imageBuffer lhs;
-layout(binding = 1, rgba32f) readonly uniform imageBuffer rhs;
-#define FETCH(operand, index) imageLoad(operand, int(index))
-#else
-layout(binding = 0) readonly buffer Lhs { vec4 lhs[]; };
-layout(binding = 1) readonly buffer Rhs { vec4 rhs[]; };
-#define FETCH(operand, index) operand[index]
-#endif
+OPERAND(0, lhs);
+OPERAND(1, rhs);
 layout(binding = 2) buffer ResultScalars { float result[]; };
 layout(binding = 2) buffer ResultVectors { vec4 result4[]; };
 
 const bool RHS_ALIGNED = PANEL != 0 || N % 4 == 0;
 const uint RHS_PITCH = PANEL != 0 ? PANEL : N;
-
-// The four elements that start `skip % 4` elements into `low`.
-vec4 shifted(vec4 low, vec4 high, uint skip) {
-    bool by_two = (skip & 2) != 0;
-    vec4 head = mix(low, vec4(low.zw, high.xy), bvec4(by_two));
-    return mix(head, vec4(head.yzw, by_two ? high.z : high.x), bvec4((skip & 1) != 0));
-}
-
-// The four elements from `start + ahead` on, where `ahead` is a multiple of 4.
-// Neighbouring loads that differ only in `ahead` share the vector between them.
-#define LOAD(operand, aligned, start, ahead)                                                       \
-    ((aligned) ? FETCH(operand, (start) / 4 + (ahead) / 4)                                         \
-               : shifted(FETCH(operand, (start) / 4 + (ahead) / 4),                                \
-                         FETCH(operand, (start) / 4 + (ahead) / 4 + 1), start))
 
 // One slice of one matrix of the batch, cut to the box.
 struct Slice {

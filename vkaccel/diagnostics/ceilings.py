@@ -39,7 +39,10 @@ def measure_ceilings(device: Device, seconds: float = 0.2) -> Ceilings:
         for chains in (2, 3, 4, 6)
     )
     nbytes = 2**26 if cpu else 2**28
-    read = min(_fastest(device, seconds, nbytes // (VECTOR_BYTES * 128 * reads), 128, reads, 1, 0) for reads in (4, 16))
+    read = min(
+        _fastest(device, seconds, nbytes // (VECTOR_BYTES * width * reads), width, reads, 1, 0)
+        for reads in (4, 32, 128)
+    )
     return Ceilings(flops, nbytes / read, _fastest(device, seconds, 1, 1, 1, 1, 0))
 
 

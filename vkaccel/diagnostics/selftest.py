@@ -69,7 +69,8 @@ def _cases() -> Iterator[_Case]:
     random = np.random.default_rng(0)
     yield _identity(random.integers(0, 2**32, 70_001, np.uint32))  # NaNs and subnormals among them
     for batch, m, k, n, frozen in [
-        (2, 67, 53, 141, False),
+        (2, 131, 53, 141, False),
+        (2, 67, 53, 41, False),
         (1, 128, 64, 256, True),
         (1, 1, 1000, 1100, True),
         (1, 300, 257, 1, False),

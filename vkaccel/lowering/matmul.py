@@ -1,35 +1,47 @@
 """MATMUL. shaders/include/matmul.glsl describes the layouts and constants."""
 
+import math
+
 import numpy as np
 
-from vkaccel.graph.dtypes import FP32, Array
-from vkaccel.graph.ir import Operator
+from vkaccel.graph.dtypes import FP32
+from vkaccel.graph.ir import Operator, TensorSpec
 from vkaccel.lowering.matmul_tiling import Product, choose_slice, choose_tiling
-from vkaccel.lowering.plan import Dispatch, Storage, ceil_div
+from vkaccel.lowering.packing import Packing, packed
+from vkaccel.lowering.plan import Dispatch, Storage, ceil_div, padded, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Planner
 from vkaccel.lowering.split import Axis, Box
 
+# On a CPU, packing at run time pays once an operand is read by this many tiles; sooner if its rows are not aligned.
+_REUSE_TO_PACK = 16
+_REUSE_TO_ALIGN = 4
+
 
 def lower_matmul(planner: Planner, operator: Operator) -> None:
-    lhs, rhs = operator.inputs[:2]
-    batch, m, k = planner.graph.tensors[lhs].shape
-    product = Product(batch, m, planner.graph.tensors[rhs].shape[2], k)
-    panel = choose_tiling(product, planner.limits, planner.strict).panel
-    # Packing pads the last panel, which must not push the weights past what the device can allocate.
-    fits = panel and 4 * batch * k * (product.n + panel) < planner.limits.max_allocation - 128
-    if rhs in planner.graph.constants and fits:
-        weights = planner.constant((rhs, panel), rhs, lambda: _packed(planner.graph.constants[rhs], panel))
+    a, b = (planner.graph.tensors[name] for name in operator.inputs[:2])
+    product = Product(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
+    tiling = choose_tiling(product, planner.limits, planner.strict)
+    rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
+    on_cpu = tiling.kernel == "matmul_lanes"
+
+    def fits(spec: TensorSpec, packing: Packing) -> bool:
+        return padded(4 * math.prod(packing.shape(spec.shape))) <= planner.limits.max_allocation
+
+    # Zeros after the last k add nothing to a sum, and spare the kernel its checks.
+    whole_k = round_up(product.k, tiling.step)
+    rows_of_a, panels_of_b = Packing(product.m, whole_k), Packing(whole_k, tiling.panel)
+    pad_k = on_cpu and whole_k > product.k and min(lhs_reuse, rhs_reuse) >= _REUSE_TO_ALIGN
+    if pad_k and fits(a, rows_of_a) and fits(b, panels_of_b):
+        lhs, rhs = packed(planner, a.name, rows_of_a), packed(planner, b.name, panels_of_b)
+        product, panel = product._replace(k=whole_k), tiling.panel
     else:
-        weights, panel = planner.storage(rhs), 0
-    _multiply(planner, product, planner.storage(lhs), weights, planner.storage(operator.outputs[0]), panel)
-
-
-def _packed(weights: Array, panel: int) -> Array:
-    """[batch, K, N] as [batch, panels, K, panel], so that a workgroup reads one contiguous stream."""
-    batch, k, n = weights.shape
-    if n % panel:
-        weights = np.pad(weights, ((0, 0), (0, 0), (0, -n % panel)))
-    return weights.reshape(batch, k, -1, panel).transpose(0, 2, 1, 3)
+        panels_of_b = Packing(product.k, tiling.panel)
+        pays = on_cpu and rhs_reuse >= (_REUSE_TO_ALIGN if product.n % 4 else _REUSE_TO_PACK)
+        panel = (
+            tiling.panel if tiling.panel and (pays or b.name in planner.graph.constants) and fits(b, panels_of_b) else 0
+        )
+        lhs, rhs = planner.storage(a.name), packed(planner, b.name, panels_of_b) if panel else planner.storage(b.name)
+    _multiply(planner, product, lhs, rhs, planner.storage(operator.outputs[0]), panel)
 
 
 def _multiply(planner: Planner, product: Product, lhs: Storage, rhs: Storage, result: Storage, panel: int) -> None:

@@ -43,6 +43,7 @@ class Recorder:
     """Owns a Plan's weights, arena and pipelines. One thread uses it at a time."""
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
+        backend.context.ensure_usable()
         self._context, self._ports = backend.context, (*plan.inputs, *plan.outputs)
         self._pipelines = {dispatch.kernel: backend.pipelines.get(dispatch.kernel) for dispatch in plan.dispatches}
         pools = [backend.allocator.allocate(nbytes, "device") for nbytes in plan.arena.pool_sizes]

@@ -19,7 +19,8 @@ def decode(raw: Array, shape: Shape, dtype: DType) -> Array:
         nibbles = np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4
         return nibbles.ravel()[: math.prod(shape)].astype(INT4).reshape(shape)
     if dtype == INT48:
-        return np.reshape(np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view(np.int64) >> 16, shape)
+        extended: Array = np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view(np.int64) >> 16
+        return extended.reshape(shape)
     return (raw != 0 if dtype == BOOL else raw.view(dtype)).reshape(shape)
 
 

@@ -1,0 +1,54 @@
+"""Files from another project's serializer, through the API and the command line, in every memory domain."""
+
+import numpy as np
+import pytest
+
+import vkaccel
+from tests.support import normal, shared
+from vkaccel.cli import main
+from vkaccel.diagnostics.oracles import matmul_error
+
+# Signalling and quiet NaNs with payloads, -0, a subnormal, infinities and ordinary numbers.
+EDGES = np.array([0x7F800001, 0xFFC12345, 0x80000000, 1, 0x7F800000, 0xFF800000, 0x3F800000, 0x7F7FFFFF], np.uint32)
+
+
+@pytest.fixture(params=["identity-fp32", "identity-edges-fp32", "matmul-fp32"])
+def case(request, device):
+    path = shared(f"corpus/{request.param}-v1.0.0.tosa")
+    program = vkaccel.load(path, device=device)
+    if request.param == "matmul-fp32":
+        inputs = {spec.name: normal(seed, *spec.shape) for seed, spec in enumerate(program.inputs)}
+        return path, program, inputs, lambda result: matmul_error(result, *inputs.values()) < 1
+    (spec,) = program.inputs
+    x = np.resize(EDGES, spec.shape).view(np.float32)
+    return path, program, {spec.name: x}, lambda result: (result.shape, result.tobytes()) == (x.shape, x.tobytes())
+
+
+@pytest.fixture(params=[None, "device", "shared", "host"])
+def memory(request, device):
+    if request.param not in (None, *device.memory_domains):
+        pytest.skip(f"the device has no {request.param} memory")
+    return request.param
+
+
+def test_api(device, case, memory):
+    _, program, inputs, is_right = case
+    (output,) = program.outputs
+    if memory is None:
+        assert is_right(program.run(inputs)[output.name])
+        return
+    target = device.tensor(np.full(output.shape, 123, output.dtype), memory)
+    job = program.submit({name: device.tensor(x, memory) for name, x in inputs.items()}, out={output.name: target})
+    assert job.result()[output.name] is target
+    assert is_right(target.numpy())
+
+
+def test_command_line(device, case, memory, tmp_path):
+    path, program, inputs, is_right = case
+    arguments = ["run", str(path), "--device", str(device.info.index), "--output", str(tmp_path / "out.npz")]
+    for number, (name, x) in enumerate(inputs.items()):
+        np.save(tmp_path / f"{number}.npy", x)
+        arguments += ["--input", f"{name}={tmp_path / f'{number}.npy'}"]
+    assert main(arguments + (["--memory", memory] if memory else [])) == 0
+    with np.load(tmp_path / "out.npz") as saved:
+        assert is_right(saved[program.outputs[0].name])

@@ -1,0 +1,148 @@
+"""Lowering for devices that are not here."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import vkaccel
+from tests.support import identity_graph, matmul_graph
+from vkaccel.lowering import lower
+from vkaccel.lowering.limits import ROUND_TO_EVEN, DeviceLimits
+from vkaccel.passes import prepare
+
+sizes = st.floats(0, 22).map(lambda power: int(2**power))
+devices = st.builds(
+    DeviceLimits,
+    kernel_class=st.sampled_from(["cpu", "gpu"]),
+    subgroup_size=st.sampled_from([4, 8, 16, 32, 64, 128]),
+    max_invocations=st.sampled_from([128, 256, 1024]),
+    max_shared_bytes=st.sampled_from([16384, 32768]),
+    max_texels=st.sampled_from([2**20, 2**27]),
+    offset_alignment=st.sampled_from([16, 256]),
+)
+
+
+def workgroup(kernel):
+    """Invocations and bytes of shared memory, as the shaders declare them."""
+    c = dict(kernel.constants)
+    if "ACROSS" in c:
+        vectors = c["STEP"] // 4 * (c["DOWN"] * c["ROW_QUADS"] * 4 + 2) + c["STEP"] * c["ACROSS"] * c["COLUMN_QUADS"]
+        return c["ACROSS"] * c["DOWN"], 16 * vectors
+    if "SHARERS" in c:
+        return c["BLOCKS"] * c["SHARERS"], 16 * c["ROWS"] * c["BLOCKS"] * c["SHARERS"]
+    return c.get("LANES") or c["WIDTH"], 0
+
+
+@given(st.tuples(sizes, sizes, sizes, sizes), devices, st.booleans())
+def test_every_plan_respects_every_limit(shape, limits, strict):
+    while max(np.prod([shape[0], *pair], dtype=float) for pair in itertools.combinations(shape[1:], 2)) > 2**27:
+        shape = tuple(max(1, size // 3) for size in shape)
+    assume(np.prod(shape, dtype=float) < 2**39)
+    plan = lower(matmul_graph(*shape), limits, strict)
+    for submit in plan.submits:
+        assert sum(step.dispatch.work for step in submit) <= limits.max_submit_work
+    for dispatch in plan.dispatches:
+        invocations, shared_bytes = workgroup(dispatch.kernel)
+        assert invocations <= limits.max_invocations and shared_bytes <= limits.max_shared_bytes
+        assert dict(dispatch.kernel.constants).get("LANES", 1) <= limits.subgroup_size
+        assert all(0 < count <= 65535 for count in dispatch.workgroups)
+        assert dispatch.loop_trips < 65535
+        for kind, window in zip(dispatch.kernel.module.bindings, dispatch.windows, strict=True):
+            assert window.offset % limits.offset_alignment == 0
+            assert window.offset + window.nbytes <= window.storage.nbytes
+            assert window.nbytes <= (limits.max_texels * 16 if kind == "texels" else limits.max_buffer_range)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel_class", "module"),
+    [
+        ((1, 512, 512, 512), "gpu", "matmul_tiles.ieee"),
+        ((1, 256, 512, 512), "cpu", "matmul_lanes.ieee"),
+        ((1, 1, 4096, 4096), "gpu", "matmul_thin.ieee"),
+        ((1, 4096, 4096, 1), "cpu", "matmul_thin_texels.ieee"),
+    ],
+)
+def test_kernel_choice_and_specialization(shape, kernel_class, module):
+    kernel = lower(matmul_graph(*shape), DeviceLimits(kernel_class=kernel_class)).dispatches[0].kernel
+    assert kernel.module.name == module
+    assert tuple(dict(kernel.constants)[name] for name in ("BATCH", "M", "K", "N")) == shape
+
+
+def test_a_long_product_is_cut_into_submits_that_share_one_pipeline():
+    plan = lower(matmul_graph(1, 4096, 4096, 4096), DeviceLimits())
+    assert 7 <= len(plan.submits) <= 16
+    assert len({dispatch.kernel for dispatch in plan.dispatches}) == 1
+
+
+def test_strict_never_splits_k_into_slices_and_names_a_missing_feature():
+    graph = matmul_graph(1, 4, 100_000, 4)
+    assert dict(lower(graph, DeviceLimits()).dispatches[0].kernel.constants)["SLICE"] < 100_000
+    assert {dict(d.kernel.constants)["SLICE"] for d in lower(graph, DeviceLimits(), strict=True).dispatches} == {
+        100_000
+    }
+    with pytest.raises(vkaccel.UnsupportedError, match=f"MATMUL 'y': the device lacks {ROUND_TO_EVEN}"):
+        lower(graph, DeviceLimits(features=DeviceLimits.features - {ROUND_TO_EVEN}), strict=True)
+
+
+def test_a_tensor_past_the_largest_allocation_is_refused():
+    with pytest.raises(vkaccel.UnsupportedError, match=r"'x'.*allocates at most 1,000"):
+        lower(identity_graph(1000), DeviceLimits(max_allocation=1000))
+
+
+def test_shared_weights_are_packed_once():
+    builder = vkaccel.GraphBuilder()
+    weights, x = builder.constant(np.ones((1, 64, 64))), builder.input("x", (1, 64, 64))
+    plan = lower(prepare(builder.build(builder.matmul(builder.matmul(x, weights), weights))), DeviceLimits())
+    assert [values.ndim for values in plan.constants.values()] == [4]
+
+
+def copies(lengths, sources):
+    builder = vkaccel.GraphBuilder()
+    tensors = [builder.input(f"x{number}", (length,)) for number, length in enumerate(lengths)]
+    for source in sources:
+        tensors.append(builder.identity(tensors[source % len(tensors)]))
+    return builder.build(*(builder.identity(tensor) for tensor in tensors[::3]))
+
+
+@given(
+    st.lists(st.integers(1, 2000), min_size=1, max_size=5),
+    st.lists(st.integers(0, 99), max_size=40),
+    st.integers(8100, 30_000),
+)
+def test_the_arena_never_overlaps_live_tensors_and_barriers_order_every_conflict(lengths, sources, max_allocation):
+    plan = lower(copies(lengths, sources), DeviceLimits(max_allocation=max_allocation))
+    assert all(size <= max_allocation for size in plan.arena.pool_sizes)
+    owner = [np.full(size, None) for size in plan.arena.pool_sizes]  # of each byte
+    since_barrier = [np.zeros(size, int) for size in plan.arena.pool_sizes]  # 1 if read, 2 if written
+    for dispatch, after_barrier in itertools.chain(*plan.submits):
+        if after_barrier:
+            since_barrier = [np.zeros_like(marks) for marks in since_barrier]
+        for window in dispatch.windows:
+            if window.storage in plan.arena.places:
+                pool, offset = plan.arena.places[window.storage]
+                span = slice(offset, offset + window.storage.spec.nbytes)
+                assert span.stop <= plan.arena.pool_sizes[pool] and offset % 256 == 0
+                assert since_barrier[pool][span].max() <= (0 if window.written else 1)
+                since_barrier[pool][span] = 1 + window.written
+                if window.written:
+                    owner[pool][span] = window.storage
+                assert (owner[pool][span] == window.storage).all()
+
+
+def test_a_chain_reuses_two_tensors_of_memory_and_independent_work_has_no_barrier():
+    builder = vkaccel.GraphBuilder()
+    x = first = builder.input("x", (1000,))
+    for _ in range(50):
+        x = builder.identity(x)
+    assert sum(lower(builder.build(x), DeviceLimits()).arena.pool_sizes) < 2.1 * 4096
+    side_by_side = prepare(builder.build(builder.identity(first), builder.identity(first)))
+    assert [step.after_barrier for step in lower(side_by_side, DeviceLimits()).submits[0]] == [False, False]
+
+
+def test_a_budget_that_nothing_fits_is_named():
+    with pytest.raises(vkaccel.UnsupportedError, match="limit on buffer range"):
+        lower(matmul_graph(1, 9, 9, 9), replace(DeviceLimits(), max_buffer_range=16))
