@@ -3,9 +3,11 @@
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 
 from rich.console import Console
@@ -27,11 +29,13 @@ class Disqualified(Exception):
 class Worker:
     def __init__(self, stack: ExitStack, python: str, runtime: str, workload: str) -> None:
         self.runtime = runtime
-        command = [python, "-m", "benchmarks.worker", runtime, workload]
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        command = [python, "-m", "benchmarks.worker", runtime, workload, folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         # Idle BLAS threads spin, on the cores that a CPU driver needs.
         quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         self._process = stack.enter_context(subprocess.Popen(command, text=True, env=quiet, **pipes))
+        stack.callback(self._process.kill)
         self._check()
 
     def finish(self) -> None:
@@ -47,7 +51,10 @@ class Worker:
         return self._answer()
 
     def _answer(self) -> dict[str, float]:
+        # A worker is stopped between its turns, because IREE keeps a core busy even when idle.
+        self._process.send_signal(signal.SIGCONT)
         answer = json.loads(self._process.stdout.readline() or '{"failure": "it crashed"}')
+        self._process.send_signal(signal.SIGSTOP)
         if "failure" in answer:
             raise Disqualified(answer["failure"])
         return answer

@@ -1,4 +1,4 @@
-"""Holds one runtime, ready with one workload, in a process of its own: worker.py RUNTIME WORKLOAD.
+"""Holds one runtime, ready with one workload, in a process of its own: worker.py RUNTIME WORKLOAD FOLDER.
 
 It answers in lines of JSON: with its error against float64, then with a timing for each duration that it reads, and
 when its input ends, with its error on other inputs. That catches a stale result. It comes last because ggml leaves
@@ -9,7 +9,6 @@ import json
 import os
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -44,18 +43,17 @@ def serve(runtime: str, workload, folder: Path, reply) -> None:
     reply(error=error({name: np.roll(x, 1) for name, x in inputs.items()}))
 
 
-def main(runtime: str, workload: str) -> None:
+def main(runtime: str, workload: str, folder: str) -> None:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # peers print to stdout
 
     def reply(**fields) -> None:
         print(json.dumps(fields), file=channel, flush=True)
 
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            serve(runtime, WORKLOADS[workload], Path(folder), reply)
-        except Exception as error:
-            reply(failure=f"{type(error).__name__}: {error}"[:120])
+    try:
+        serve(runtime, WORKLOADS[workload], Path(folder), reply)
+    except Exception as error:
+        reply(failure=f"{type(error).__name__}: {error}"[:120])
 
 
 if __name__ == "__main__":

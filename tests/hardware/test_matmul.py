@@ -98,7 +98,7 @@ TIGHT_BUDGETS = {
 @pytest.mark.parametrize("budget", TIGHT_BUDGETS)
 @pytest.mark.parametrize(
     ("shape", "frozen", "strict"),
-    [((3, 133, 67, 135), False, False), ((2, 40, 128, 200), True, True), ((1, 5, 4201, 3), False, False)],
+    [((3, 133, 67, 135), False, False), ((2, 40, 128, 200), True, True), ((2, 5, 4201, 3), False, False)],
     ids=["odd", "strict", "thin"],
 )
 def test_work_split_by_made_up_budgets(device, limits, budget, shape, frozen, strict):

@@ -16,7 +16,7 @@ def decode(raw: Array, shape: Shape, dtype: DType) -> Array:
     """Ignores bytes past those that the shape needs, since writers pad."""
     raw = raw[: encoded_size(shape, dtype)]
     if dtype == INT4:
-        nibbles = np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4
+        nibbles: Array = np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4
         return nibbles.ravel()[: math.prod(shape)].astype(INT4).reshape(shape)
     if dtype == INT48:
         extended: Array = np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view(np.int64) >> 16
