@@ -1,16 +1,17 @@
-"""Builds shaders/ into vkaccel/spirv/: one .spv file per module, and index.json, which describes them.
+"""Builds shaders/ into vkaccel/spirv/: one .spv file per module, index.json, which describes them, and codes.json.
 
 Usage: build_shaders.py GLSLANG   (`make shaders` supplies the pinned one)
 """
 
 import hashlib
+import itertools
 import json
 import re
 import struct
 import subprocess
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,9 +19,10 @@ ROOT = Path(__file__).resolve().parent.parent
 SHADERS = ROOT / "shaders"
 SPIRV = ROOT / "vkaccel" / "spirv"
 
-OP_NAME, OP_CAPABILITY, OP_VARIABLE, OP_DECORATE = 5, 17, 59, 71
+OP_NAME, OP_MEMBER_NAME, OP_CAPABILITY, OP_CONSTANT, OP_VARIABLE, OP_DECORATE = 5, 6, 17, 43, 59, 71
+OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_ARRAY, OP_TYPE_STRUCT = 21, 22, 28, 30
 SPEC_ID, BINDING = 1, 33
-BINDING_KINDS = {0: "texels", 12: "storage"}  # by storage class
+BINDING_KINDS = {0: "texels", 2: "parameters", 12: "storage"}  # by storage class
 
 # The optional Vulkan feature behind each SPIR-V capability. A capability that is not listed stops the build.
 FEATURES = {
@@ -55,9 +57,17 @@ def with_includes(source: Path) -> Iterator[Path]:
 def recipes(shaders: Path = SHADERS) -> Iterator[Recipe]:
     manifest = tomllib.loads((shaders / "manifest.toml").read_text(encoding="utf-8"))
     for kernel, entry in manifest["kernels"].items():
-        variants = {f"{kernel}.{mode}": [f"MODE_{mode}"] for mode in entry.get("float_modes", [])} or {kernel: []}
-        for name, defines in variants.items():
-            yield Recipe(name, shaders / entry["source"], (*entry.get("defines", []), *defines), manifest["glslang"])
+        modes = [(f".{mode}", [f"MODE_{mode}"]) for mode in entry.get("float_modes", [])] or [("", [])]
+        for loads, (suffix, defines) in itertools.product(entry.get("loads", ["buffers"]), modes):
+            name, defines = (f"{kernel}.texels", [*defines, "TEXELS"]) if loads == "texels" else (kernel, defines)
+            yield Recipe(name + suffix, shaders / f"{kernel}.comp", tuple(defines), manifest["glslang"])
+
+
+def codes(shaders: Path = SHADERS) -> dict[str, int]:
+    """The opcodes, type codes and limits that lowering shares with the shaders."""
+    text = "".join(path.read_text(encoding="utf-8") for path in sorted(shaders.glob("include/*.glsl")))
+    found = re.findall(r"^const uint ((?:OP|TYPE|ACCESS|MAX)_\w+) = (\w+);", text, re.MULTILINE)
+    return {name: int(value, 0) for name, value in found}
 
 
 def instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -69,12 +79,16 @@ def instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
         at += length
 
 
+def text(words: Sequence[int]) -> str:
+    return struct.pack(f"<{len(words)}I", *words).rstrip(b"\0").decode()
+
+
 def interface(code: bytes) -> dict[str, object]:
     """What the Python side must know of a module, read from the module so that the two cannot drift apart."""
     names, classes, features, constants, bindings = {}, {}, set(), {}, {}
     for opcode, (target, *rest) in ((opcode, operands) for opcode, operands in instructions(code) if operands):
         if opcode == OP_NAME:
-            names[target] = struct.pack(f"<{len(rest)}I", *rest).rstrip(b"\0").decode()
+            names[target] = text(rest)
         elif opcode == OP_CAPABILITY:
             features.add(FEATURES[target])
         elif opcode == OP_VARIABLE:
@@ -83,11 +97,37 @@ def interface(code: bytes) -> dict[str, object]:
             constants[target] = rest[1]
         elif opcode == OP_DECORATE and rest[0] == BINDING:
             bindings[rest[1]] = target
+    block = next((target for target, name in names.items() if name == "Parameters"), None)
     return {
         "features": sorted(filter(None, features)),
         "bindings": [BINDING_KINDS[classes[bindings[number]]] for number in range(len(bindings))],
         "constants": {names[target]: number for target, number in constants.items() if target in names},
+        "parameters": {} if block is None else parameters(code, block),
     }
+
+
+def parameters(code: bytes, block: int) -> dict[str, int]:
+    """The words that each parameter takes, in order. They are made of 32-bit scalars, which leaves no gaps."""
+    member_names, members, values, words = {}, {}, {}, {}
+    for opcode, operands in instructions(code):
+        if opcode == OP_MEMBER_NAME:
+            member_names[operands[:2]] = text(operands[2:])
+        elif opcode == OP_CONSTANT:
+            values[operands[1]] = operands[2]
+        elif opcode in (OP_TYPE_INT, OP_TYPE_FLOAT):
+            words[operands[0]] = 1
+        elif opcode == OP_TYPE_ARRAY and operands[1] in words and operands[2] in values:
+            words[operands[0]] = words[operands[1]] * values[operands[2]]
+        elif opcode == OP_TYPE_STRUCT and all(member in words for member in operands[1:]):
+            members[operands[0]] = operands[1:]
+            words[operands[0]] = sum(words[member] for member in operands[1:])
+
+    def fields(owner: int) -> Iterator[tuple[str, int]]:
+        for number, member in enumerate(members[owner]):
+            name = member_names[owner, number]
+            yield from fields(member) if name == "geometry" else [(name, words[member])]
+
+    return dict(fields(block))
 
 
 def build(glslang: str, recipe: Recipe) -> dict[str, object]:
@@ -112,6 +152,7 @@ def main(glslang: str) -> None:
             path.unlink()
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in index.items())
     (SPIRV / "index.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+    (SPIRV / "codes.json").write_text(json.dumps(codes(), indent=0) + "\n", encoding="utf-8")
     print(f"Built {len(index)} modules")
 
 

@@ -12,12 +12,14 @@ layout(constant_id = 3) const uint REPEATS = 16;
 layout(constant_id = 4) const uint TRIPS = 0;
 layout(local_size_x_id = 0) in;
 
-layout(binding = 0, rgba32f) readonly uniform imageBuffer source;
+layout(binding = 0, rgba32ui) readonly uniform uimageBuffer source;
 layout(binding = 1) writeonly buffer Sink { vec4 sink; };
 
 void main() {
     vec4 seed = vec4(0);
-    UNROLLED(i, READS) seed += imageLoad(source, int((gl_WorkGroupID.x * READS + i) * WIDTH + gl_LocalInvocationID.x));
+    UNROLLED(i, READS) {
+        seed += uintBitsToFloat(imageLoad(source, int((gl_WorkGroupID.x * READS + i) * WIDTH + gl_LocalInvocationID.x)));
+    }
 
     vec4 chains[CHAINS];
     UNROLLED(chain, CHAINS) chains[chain] = seed + chain;

@@ -10,8 +10,8 @@ layout(constant_id = 1) const uint WIDTH = 64;
 layout(constant_id = 2) const uint VECTORS = 1;
 layout(local_size_x_id = 1) in;
 
-layout(push_constant) uniform Range { uint first, end, source_base, target_base; };
-layout(binding = 0) readonly buffer Source { uvec4 source[]; };
+layout(binding = 0, std430) uniform Parameters { uint first, end, source_base, target_base; };
+layout(binding = 2) readonly buffer Source { uvec4 source[]; };
 layout(binding = 1) writeonly buffer Target { uvec4 target[]; };
 
 const bool WHOLE_WORKGROUPS = COUNT % (WIDTH * VECTORS * 4) == 0;

@@ -1,4 +1,4 @@
-// MATMUL for GPUs: tiles of both operands pass through shared memory, and each invocation sums a block in registers.
+// Matrix products for GPUs: tiles of both operands pass through shared memory, and each invocation sums a block in registers.
 //
 // A workgroup of ACROSS x DOWN invocations computes TILE_ROWS x TILE_COLUMNS results. An invocation owns
 // ROW_QUADS x COLUMN_QUADS blocks of 4 x 4, spread over the tile so that neighbours read neighbouring vec4s of shared
@@ -10,12 +10,12 @@
 #include "include/matmul.glsl"
 
 // The defaults are the largest that lowering picks, because some translators to Metal size shared arrays by default.
-layout(constant_id = 16) const uint ACROSS = 16;
-layout(constant_id = 17) const uint DOWN = 16;
-layout(constant_id = 18) const uint COLUMN_QUADS = 2;
-layout(constant_id = 19) const uint ROW_QUADS = 2;
-layout(constant_id = 20) const uint STEP = 16;  // k per tile
-layout(local_size_x_id = 16, local_size_y_id = 17) in;
+layout(constant_id = 70) const uint ACROSS = 16;
+layout(constant_id = 71) const uint DOWN = 16;
+layout(constant_id = 72) const uint COLUMN_QUADS = 2;
+layout(constant_id = 73) const uint ROW_QUADS = 2;
+layout(constant_id = 74) const uint STEP = 16;  // k per tile
+layout(local_size_x_id = 70, local_size_y_id = 71) in;
 
 const uint INVOCATIONS = ACROSS * DOWN;
 const uint ROWS = ROW_QUADS * 4;
@@ -28,37 +28,47 @@ const uint LHS_ROUNDS = (LHS_BLOCKS + INVOCATIONS - 1) / INVOCATIONS;
 const uint RHS_VECTORS = STEP * TILE_COLUMNS / 4;
 const uint RHS_ROUNDS = (RHS_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
 
-// Both tiles are [k][vec4]. Two vec4s of padding after every fourth k spread the transposing stores over the banks.
+// Both tiles are [k][uvec4]. Two vec4s of padding after every fourth k spread the transposing stores over the banks.
 const uint LHS_QUAD_PITCH = TILE_ROWS + 2;
-shared vec4 lhs_tile[STEP / 4 * LHS_QUAD_PITCH];
-shared vec4 rhs_tile[RHS_VECTORS];
+shared uvec4 lhs_tile[STEP / 4 * LHS_QUAD_PITCH];
+shared uvec4 rhs_tile[RHS_VECTORS];
 
-mat4 lhs_staged[LHS_ROUNDS];
-vec4 rhs_staged[RHS_ROUNDS];
+Row lhs_rows[LHS_ROUNDS][4];
+int rhs_starts[RHS_ROUNDS];
+uvec4 lhs_staged[LHS_ROUNDS][4];
+uvec4 rhs_staged[RHS_ROUNDS];
 
 uint lhs_tile_index(uint t, uint row_quad) {
     return t / 4 * LHS_QUAD_PITCH + t % 4 * (TILE_ROWS / 4) + row_quad;
 }
 
-void fetch_tiles(Slice slice, uint top, uint left, uint k) {
+void locate_tiles(Slice slice, uint top, uint left) {
+    UNROLLED(round, LHS_ROUNDS) UNROLLED(i, 4) {
+        lhs_rows[round][i] = lhs_row(slice, top + (round * INVOCATIONS + gl_LocalInvocationIndex) / (STEP / 4) * 4 + i);
+    }
+    UNROLLED(round, RHS_ROUNDS) {
+        rhs_starts[round] = rhs_columns(slice, left + (round * INVOCATIONS + gl_LocalInvocationIndex) * 4 % TILE_COLUMNS);
+    }
+}
+
+void fetch_tiles(Slice slice, uint k) {
     UNROLLED(round, LHS_ROUNDS) {
         uint block = round * INVOCATIONS + gl_LocalInvocationIndex;
-        uint row = top + block / (STEP / 4) * 4;
         if (block < LHS_BLOCKS) {
-            UNROLLED(i, 4) lhs_staged[round][i] = load_lhs(slice, lhs_row(slice, row + i), k + block % (STEP / 4) * 4, 0);
+            UNROLLED(i, 4) lhs_staged[round][i] = load_lhs(slice, lhs_rows[round][i], k + block % (STEP / 4) * 4, 4).quads[0].low;
         }
     }
     UNROLLED(round, RHS_ROUNDS) {
         uint vector = round * INVOCATIONS + gl_LocalInvocationIndex;
-        uint columns_start = rhs_columns(slice, left + vector * 4 % TILE_COLUMNS);
-        if (vector < RHS_VECTORS) rhs_staged[round] = load_rhs(slice, columns_start, k + vector * 4 / TILE_COLUMNS);
+        if (vector < RHS_VECTORS) rhs_staged[round] = load_rhs(slice, rhs_starts[round], k + vector * 4 / TILE_COLUMNS);
     }
 }
 
 void share_tiles() {
     UNROLLED(round, LHS_ROUNDS) {
         uint block = round * INVOCATIONS + gl_LocalInvocationIndex;
-        mat4 by_k = transpose(lhs_staged[round]);
+        uvec4 by_k[4];
+        UNROLLED(i, 4) UNROLLED(j, 4) by_k[i][j] = lhs_staged[round][j][i];
         if (block < LHS_BLOCKS) {
             UNROLLED(i, 4) lhs_tile[lhs_tile_index(block % (STEP / 4) * 4 + i, block / (STEP / 4))] = by_k[i];
         }
@@ -73,38 +83,39 @@ uint own_row(uint row) {
     return (row / 4 * DOWN + gl_LocalInvocationID.y) * 4 + row % 4;
 }
 
-uint own_column(uint quad) {
-    return (quad * ACROSS + gl_LocalInvocationID.x) * 4;
+uint own_column(uint block) {
+    return (block * ACROSS + gl_LocalInvocationID.x) * 4;
 }
 
 void main() {
     Slice slice = slice_at(gl_WorkGroupID.z);
-    uint top = first.row + gl_WorkGroupID.y * TILE_ROWS;
-    uint left = first.column + gl_WorkGroupID.x * TILE_COLUMNS;
+    uint top = gl_WorkGroupID.y * TILE_ROWS;
+    uint left = gl_WorkGroupID.x * TILE_COLUMNS;
 
-    vec4 sums[ROWS * COLUMN_QUADS];
-    UNROLLED(row, ROWS) UNROLLED(quad, COLUMN_QUADS) {
-        sums[row * COLUMN_QUADS + quad] = initial_sums(slice, top + own_row(row), left + own_column(quad));
+    Quad sums[ROWS * COLUMN_QUADS];
+    UNROLLED(row, ROWS) UNROLLED(block, COLUMN_QUADS) {
+        sums[row * COLUMN_QUADS + block] = initial_sums(slice, top + own_row(row), left + own_column(block));
     }
 
-    fetch_tiles(slice, top, left, slice.k);
+    locate_tiles(slice, top, left);
+    fetch_tiles(slice, slice.k);
     for (uint k = slice.k; k < slice.k_end; k += STEP) {
         share_tiles();
         barrier();
-        if (k + STEP < slice.k_end) fetch_tiles(slice, top, left, k + STEP);
+        if (k + STEP < slice.k_end) fetch_tiles(slice, k + STEP);
         UNROLLED(t, STEP) {
-            vec4 a[ROW_QUADS], b[COLUMN_QUADS];
-            UNROLLED(quad, ROW_QUADS) a[quad] = lhs_tile[lhs_tile_index(t, own_row(quad * 4) / 4)];
-            UNROLLED(quad, COLUMN_QUADS) b[quad] = rhs_tile[(t * TILE_COLUMNS + own_column(quad)) / 4];
-            UNROLLED(row, ROWS) UNROLLED(quad, COLUMN_QUADS) {
-                uint i = row * COLUMN_QUADS + quad;
-                sums[i] = multiply_add(vec4(a[row / 4][row % 4]), b[quad], sums[i]);
+            uvec4 a[ROW_QUADS], b[COLUMN_QUADS];
+            UNROLLED(block, ROW_QUADS) a[block] = lhs_tile[lhs_tile_index(t, own_row(block * 4) / 4)];
+            UNROLLED(block, COLUMN_QUADS) b[block] = rhs_tile[(t * TILE_COLUMNS + own_column(block)) / 4];
+            UNROLLED(row, ROWS) UNROLLED(block, COLUMN_QUADS) {
+                uint i = row * COLUMN_QUADS + block;
+                sums[i] = multiply_add(OPCODE, uvec4(a[row / 4][row % 4]), b[block], sums[i]);
             }
         }
         barrier();
     }
 
-    UNROLLED(row, ROWS) UNROLLED(quad, COLUMN_QUADS) {
-        store(slice, top + own_row(row), left + own_column(quad), sums[row * COLUMN_QUADS + quad]);
+    UNROLLED(row, ROWS) UNROLLED(block, COLUMN_QUADS) {
+        store_sums(slice, top + own_row(row), left + own_column(block), sums[row * COLUMN_QUADS + block]);
     }
 }

@@ -1,103 +1,127 @@
-// The operands of result[BATCH, M, N] = lhs[BATCH, M, K] * rhs[BATCH, K, N], as every MATMUL kernel sees them.
+// The operands of result[batch, M, N] = lhs[batch, M, K] * rhs[batch, K, N], as every matrix-multiply kernel sees them.
 //
-// A dispatch covers one box of (batch, row, column, k), in the coordinates of the whole product. Each binding is a
-// window onto its tensor that starts at element `*_base`. A load may reach up to 64 bytes past the box, into the
-// padding that ends every tensor, but what it finds there never reaches a stored result.
-#include "vectors.glsl"
+// In a convolution, a row of lhs is the patch of the input under one result, read in place. The patch is a list of
+// segments, each contiguous in memory and filled up with zeros to a whole number of loads. Along the last of the AXES,
+// positions count elements, not pixels.
+//
+// k may be cut into slices, each summed on its own. The rows of the target then count batch, slice and M.
 
-layout(constant_id = 0) const uint BATCH = 1;
-layout(constant_id = 1) const uint M = 1;
-layout(constant_id = 2) const uint N = 1;
-layout(constant_id = 3) const uint K = 1;
-// k is cut into slices of this depth, each summed on its own into result[slice, BATCH, M, N].
-layout(constant_id = 4) const uint SLICE = 1;
-// If not 0, rhs is packed as [BATCH, ceil(N / PANEL), K, PANEL].
-layout(constant_id = 5) const uint PANEL = 0;
-// Some run of k does not start or end on a step of the kernel's loop.
-layout(constant_id = 6) const bool RAGGED = true;
-// The box starts inside a slice, so its sums go on from what `result` holds.
-layout(constant_id = 7) const bool RESUME = false;
-// K and both ends of the box are multiples of 4, so runs along k are whole vectors.
-layout(constant_id = 8) const bool LHS_ALIGNED = false;
-
-struct Point {
-    uint batch, row, column, k;
+struct Geometry {
+    uint batches, m, n, k;
+    Divisor slices;
+    uint slice_depth;
+    int lhs_batch_stride, lhs_row_stride;  // a convolution's "row" stride is that between images
+    // rhs lies in panels of columns. One that is not packed is a single panel.
+    int rhs_batch_stride, rhs_panel_stride, rhs_k_stride;
+    Divisor panel;
+    uint zero_points[2];
+    Sliding axes[3];
+    Divisor segment;      // filled up
+    uint segment_length;  // before that
+    uint first_k;         // of the patch
 };
 
-layout(push_constant) uniform Box {
-    Point first, end;
-    uint lhs_base, rhs_base, result_base;
-};
+#include "tensors.glsl"
+#include "program.glsl"
 
-OPERAND(0, lhs);
-OPERAND(1, rhs);
-layout(binding = 2) buffer ResultScalars { float result[]; };
-layout(binding = 2) buffer ResultVectors { vec4 result4[]; };
+// Sizes that are not 0 here are known to the compiler.
+layout(constant_id = 50) const uint BATCH = 0;
+layout(constant_id = 51) const uint M = 0;
+layout(constant_id = 52) const uint N = 0;
+layout(constant_id = 53) const uint K = 0;
+layout(constant_id = 54) const uint OPCODE = OP_FLOAT_ADD;  // that adds up products
+layout(constant_id = 55) const bool SLICED = false;
+layout(constant_id = 56) const bool RAGGED = true;   // k does not end on a step of the kernel's loop
+layout(constant_id = 57) const bool RESUME = false;  // the sums go on from what the target holds
+layout(constant_id = 58) const uint AXES = 0;        // along which a convolution slides
+layout(constant_id = 59) const bool WHOLE_LOADS = true;  // no load from a patch lies partly in padding
 
-const bool RHS_ALIGNED = PANEL != 0 || N % 4 == 0;
-const uint RHS_PITCH = PANEL != 0 ? PANEL : N;
+const uint LHS = 0, RHS = 1;
 
-// One slice of one matrix of the batch, cut to the box.
+#define SIZE(fixed, given) (fixed != 0 ? fixed : geometry.given)
+
+// One slice of one matrix of the batch.
 struct Slice {
-    uint batch, k, k_end, result_matrix;
+    uint batch, k, k_end, first_row;
 };
 
-uint slices_in_box() {
-    return SLICE >= K ? 1 : ceil_div(end.k - first.k, SLICE);
-}
-
-// `index` counts the slices of the box, matrix by matrix.
 Slice slice_at(uint index) {
-    uint batch = first.batch + index / slices_in_box();
-    uint slice = SLICE >= K ? 0 : first.k / SLICE + index % slices_in_box();
-    return Slice(batch, max(first.k, slice * SLICE), min(end.k, (slice + 1) * SLICE), slice * BATCH + batch);
+    uint first_row = index * SIZE(M, m);
+    if (!SLICED) return Slice(index, 0, SIZE(K, k), first_row);
+    uint k = take_digit(index, geometry.slices) * geometry.slice_depth;
+    return Slice(index, k, min(k + geometry.slice_depth, SIZE(K, k)), first_row);
 }
 
-// Where a row of lhs starts. Rows past the box repeat its last one.
-uint lhs_row(Slice slice, uint row) {
-    return (slice.batch * M + min(row, end.row - 1)) * K - lhs_base;
+struct Row {
+    int start;
+    ivec3 corner;  // of its patch
+};
+
+Row lhs_row(Slice slice, uint row) {
+    Row found = Row(offsets[LHS] + int(slice.batch) * geometry.lhs_batch_stride, ivec3(0));
+    UNROLLED(i, AXES) {
+        Sliding axis = geometry.axes[AXES - 1 - i];
+        found.corner[i] = axis.origin + int(take_digit(row, axis.outputs)) * axis.stride;
+        found.start += found.corner[i] * axis.pitch;
+    }
+    found.start += int(row) * geometry.lhs_row_stride;
+    return found;
 }
 
-// Where four columns of rhs start. Columns past the box repeat its last four.
-uint rhs_columns(Slice slice, uint column) {
-    column = min(column, (end.column - 1) & ~3u);
-    if (PANEL == 0) return slice.batch * K * N + column - rhs_base;
-    return (slice.batch * ceil_div(N, RHS_PITCH) + column / RHS_PITCH) * K * PANEL + column % RHS_PITCH - rhs_base;
+// Where four columns of rhs start.
+int rhs_columns(Slice slice, uint column) {
+    int within = int(take_digit(column, geometry.panel));
+    return offsets[RHS] + int(slice.batch) * geometry.rhs_batch_stride + int(column) * geometry.rhs_panel_stride + within;
 }
 
-vec4 zero_past_end(Slice slice, vec4 along_k, uint k) {
-    return RAGGED ? mix(vec4(0), along_k, lessThan(k + uvec4(0, 1, 2, 3), uvec4(slice.k_end))) : along_k;
+uvec4 centred(uint source, Quad stored) {
+    return OPCODE == OP_INT_ADD ? stored.low - geometry.zero_points[source] : stored.low;
 }
 
-// Four elements of a row, from k + ahead on; zero past the slice. `ahead` is at most 8.
-vec4 load_lhs(Slice slice, uint row_start, uint k, uint ahead) {
-    uint start = row_start + (RAGGED ? min(k, slice.k_end) : k);
-    return zero_past_end(slice, LOAD(lhs, LHS_ALIGNED, start, ahead), k + ahead);
+uvec4 zero_past_end(Slice slice, uvec4 along_k, uint k) {
+    return RAGGED ? mix(uvec4(0), along_k, lessThan(k + uvec4(LANE), uvec4(slice.k_end))) : along_k;
+}
+
+// `count` elements of a row, from k on, in the low halves. They are zero in padding and past the slice.
+Run load_lhs(Slice slice, Row row, uint k, uint count) {
+    int start = row.start + int(k), x = 0;
+    uint x_end = ~0u, left = ~0u;
+    if (AXES > 0) {
+        uint tap = k + geometry.first_k, within = take_digit(tap, geometry.segment);
+        start = row.start + int(within);
+        left = geometry.segment_length - within;
+        UNROLLED(i, AXES) {
+            Sliding axis = geometry.axes[AXES - 1 - i];
+            int moved = int(i == AXES - 1 ? tap : take_digit(tap, axis.taps)) * axis.dilation;
+            start += moved * axis.pitch;
+            if (i == 0) {
+                x = row.corner[0] + moved + int(within);
+                x_end = uint(axis.size);
+            } else if (uint(row.corner[i] + moved) >= uint(axis.size)) {
+                x_end = 0;
+            }
+        }
+    }
+    Run run = load_run(LHS, start, count);
+    UNROLLED(q, 2) {
+        uvec4 values = centred(LHS, run.quads[q]), ahead = WHOLE_LOADS ? uvec4(0) : q * 4 + uvec4(LANE);
+        if (AXES > 0) values = mix(uvec4(0), values, lessThan(uint(x) + ahead, uvec4(x_end)));
+        if (!WHOLE_LOADS) values = mix(uvec4(0), values, lessThan(ahead, uvec4(left)));
+        run.quads[q].low = zero_past_end(slice, values, k + q * 4);
+    }
+    return run;
 }
 
 // Four columns at one k; zero past the slice.
-vec4 load_rhs(Slice slice, uint columns_start, uint k) {
-    uint start = columns_start + (RAGGED ? min(k, slice.k_end - 1) : k) * RHS_PITCH;
-    return mix(vec4(0), LOAD(rhs, RHS_ALIGNED, start, 0), bvec4(!RAGGED || k < slice.k_end));
+uvec4 load_rhs(Slice slice, int columns_start, uint k) {
+    uvec4 values = centred(RHS, load_run(RHS, columns_start + int(k) * geometry.rhs_k_stride, 4).quads[0]);
+    return mix(uvec4(0), values, bvec4(!RAGGED || k < slice.k_end));
 }
 
-uint result_index(Slice slice, uint row, uint column) {
-    return (slice.result_matrix * M + row) * N + column - result_base;
+Quad initial_sums(Slice slice, uint row, uint column) {
+    return RESUME ? stored_quad(row_start(TARGET, slice.first_row + row) + int(column)) : quad(uvec4(0));
 }
 
-vec4 initial_sums(Slice slice, uint row, uint column) {
-    vec4 sums = vec4(0);
-    if (RESUME) {
-        UNROLLED(i, 4) sums[i] = result[result_index(slice, min(row, end.row - 1), min(column + i, end.column - 1))];
-    }
-    return sums;
-}
-
-void store(Slice slice, uint row, uint column, vec4 sums) {
-    uint index = result_index(slice, row, column);
-    if (N % 4 == 0) {
-        if (row < end.row && column < end.column) result4[index / 4] = sums;
-    } else {
-        UNROLLED(i, 4) if (i < N && row < end.row && column + i < end.column) result[index + i] = sums[i];
-    }
+void store_sums(Slice slice, uint row, uint column, Quad sums) {
+    if (row < SIZE(M, m) && column < SIZE(N, n)) finish(slice.first_row + row, int(column), run_of(as_sum(OPCODE, sums)));
 }

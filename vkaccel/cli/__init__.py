@@ -17,6 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(app(given or ["--help"], prog_name="vkaccel", standalone_mode=False) or 0)
     except Error as error:
         status, message = 1, f"{type(error).__name__}: {error}"
+    except OSError as error:  # a timeout, or output that cannot be written
+        status, message = 1, str(error)
     except MemoryError:
         status, message = 1, "the host is out of memory"
     except typer.TyperException as error:

@@ -1,21 +1,23 @@
 """The arrays that the command line reads, makes up and writes."""
 
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from numpy.lib import format as npy
 
 from vkaccel.errors import InputError
 from vkaccel.files import replacing
-from vkaccel.graph.dtypes import FLOATS, Array
+from vkaccel.graph.dtypes import FLOATS, Array, DType
 from vkaccel.graph.ir import TensorSpec
 
 
 def read_named(options: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """The arrays of NAME=FILE.npy options. Names and paths may both hold "=", so the model's own names settle it."""
-    arrays = {}
+    arrays, dtypes = {}, {spec.name: spec.dtype for spec in specs}
     for option in options:
         matches = [spec.name for spec in specs if option.startswith(f"{spec.name}=")]
         if not matches:
@@ -24,8 +26,19 @@ def read_named(options: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str,
         name = max(matches, key=len)
         if name in arrays:
             raise InputError(f"input {name!r} is given twice; give it once")
-        arrays[name] = _read_npy(Path(option[len(name) + 1 :]).expanduser())
+        arrays[name] = _as_typed(_read_npy(expanded(option[len(name) + 1 :])), dtypes[name])
     return arrays
+
+
+def expanded(path: str | Path) -> Path:
+    """A shell leaves the ~ in NAME=~/FILE alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises if there is no such user)
+
+
+def _as_typed(array: Array, dtype: DType) -> Array:
+    """An .npy file cannot name the ml_dtypes types, and holds them as plain bytes."""
+    plain = array.dtype.kind == "V" and array.dtype.names is None
+    return array.view(dtype) if plain and dtype.isbuiltin != 1 and array.itemsize == dtype.itemsize else array
 
 
 def _read_npy(path: Path) -> Array:
@@ -34,7 +47,7 @@ def _read_npy(path: Path) -> Array:
             return np.asarray(npy.read_array(file, allow_pickle=False))
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from error
-    except (ValueError, SyntaxError, EOFError, MemoryError) as error:
+    except (ValueError, SyntaxError, TokenError, EOFError, MemoryError) as error:
         raise InputError(
             f"{str(path)!r} is not a whole .npy file of numbers ({error}); write it with numpy.save"
         ) from error
@@ -56,4 +69,5 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                npy.write_array(entry, array, allow_pickle=False)
+                stored = array if array.dtype.isbuiltin == 1 else array.view(f"V{array.itemsize}")
+                npy.write_array(entry, stored, allow_pickle=False)

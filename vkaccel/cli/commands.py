@@ -1,6 +1,7 @@
 """The subcommands."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
@@ -22,7 +23,13 @@ from vkaccel.graph.dtypes import Array
 from vkaccel.lowering import admit
 from vkaccel.passes import prepare
 
-app = typer.Typer(help=vkaccel.__doc__, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    help=vkaccel.__doc__,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tosa file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -37,6 +44,19 @@ Strict = Annotated[bool, typer.Option("--strict", help="Sum in a fixed order, so
 Memory = Annotated[
     str | None, typer.Option(metavar="device|shared|host", help="Keep inputs and outputs in Tensors in this memory.")
 ]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print_line(vkaccel.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -61,7 +81,7 @@ def inspect(model: Model, constants: Constants = None, as_json: Json = False) ->
     """Describe a model, and say whether this version can run it. Needs no Vulkan."""
     graph = read_model(model)
     graph = prepare(graph, arrays.read_named(constants or [], graph.inputs))
-    operators = dict(Counter(operator.kind for operator in graph.operators).most_common())
+    operators = dict(Counter(operator.kind for operator in graph.all_operators()).most_common())
     constant_bytes = sum(values.nbytes for values in graph.constants.values())
     try:
         admit(graph)
@@ -89,11 +109,15 @@ def run(
     device: Selector = None,
     strict: Strict = False,
     memory: Memory = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after this many seconds.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
+    output = output and arrays.expanded(output)
+    if output and os.path.realpath(output) == os.path.realpath(model):
+        raise vkaccel.InputError(f"--output would overwrite the model, {str(model)!r}; name another file")
     program = _load(model, constants, device, strict)
-    results = _runner(program, arrays.read_named(inputs or [], program.inputs), memory)()
+    results = _runner(program, arrays.read_named(inputs or [], program.inputs), memory, timeout)()
     results = {name: np.asarray(values) for name, values in results.items()}
     if output is not None:
         arrays.write_npz(output, results)
@@ -165,16 +189,18 @@ def _load(model: Path, constants: list[str] | None, device: str | None, strict: 
     return vkaccel.load(graph, device=device, constants=arrays.read_named(constants or [], graph.inputs), strict=strict)
 
 
-def _runner(program: vkaccel.Program, inputs: dict[str, Array], memory: str | None) -> Callable[[], dict[str, Any]]:
+def _runner(
+    program: vkaccel.Program, inputs: dict[str, Array], memory: str | None, timeout: float | None = None
+) -> Callable[[], dict[str, Any]]:
     if memory is None:
-        return lambda: program.run(inputs)
+        return lambda: program.run(inputs, timeout=timeout)
     tensors = {
         name: program.device.tensor(conformed(inputs[name], shape, dtype, f"input {name!r}"), memory)
         for name, shape, dtype in program.inputs
         if name in inputs
     }
     out = {name: program.device.empty(shape, dtype, memory) for name, shape, dtype in program.outputs}
-    return lambda: program.submit(tensors, out).result()
+    return lambda: program.submit(tensors, out).result(timeout)
 
 
 def _summary(values: Array) -> dict[str, float | int | None]:

@@ -6,11 +6,11 @@ import numpy as np
 
 from vkaccel.diagnostics.timing import time_calls
 from vkaccel.graph.dtypes import FP32
-from vkaccel.graph.ir import Graph
 from vkaccel.lowering import assemble
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch
 from vkaccel.lowering.planner import Planner
-from vkaccel.lowering.split import Axis, Box
+from vkaccel.lowering.split import Axis
+from vkaccel.lowering.views import Box
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
 
@@ -47,25 +47,19 @@ def measure_ceilings(device: Device, seconds: float = 0.2) -> Ceilings:
 
 
 def _fastest(device: Device, seconds: float, workgroups: int, width: int, reads: int, chains: int, trips: int) -> float:
-    planner = Planner(Graph({}, {}, (), (), ()), device.limits, strict=False)
-    kernel = planner.kernel("ceiling", WIDTH=width, READS=reads, CHAINS=chains, REPEATS=_REPEATS, TRIPS=trips)
-    per_workgroup = 4 * width * reads
-    source = planner.constant("source", "source", lambda: np.full(workgroups * per_workgroup, 0.01, FP32))
-    sink = planner.scratch("sink", (4,), FP32)
+    planner = Planner(device.limits)
+    kernel = planner.kernel(
+        "ceiling", {"WIDTH": width, "READS": reads, "CHAINS": chains, "REPEATS": _REPEATS, "TRIPS": trips}
+    )
+    source = planner.constant("source", np.full((workgroups, 4 * width * reads), 0.01, FP32))
+    sink = planner.window(planner.scratch("sink", (4,), FP32), written=True)
 
     def build(box: Box) -> Dispatch:
         (span,) = box
-        part = planner.window(source, span.start * per_workgroup, span.stop * per_workgroup)
-        return Dispatch(
-            kernel,
-            (part, planner.window(sink, 0, 4, written=True)),
-            (),
-            (len(span), 1, 1),
-            trips,
-            len(span) * trips * 1000,
-        )
+        windows = {0: planner.window(source.along(0, span)), 1: sink}
+        return Dispatch(kernel, windows, {}, (len(span), 1, 1), trips, len(span) * trips * 1000)
 
     planner.emit([Axis(workgroups)], build)
-    with Program(device, assemble(planner, (), ())) as program:
+    with Program(device, assemble(planner, {}, {})) as program:
         program.run()
         return time_calls(program.run, seconds).fastest

@@ -1,6 +1,9 @@
 """Builds a Graph in Python, with inferred shapes."""
 
-from collections.abc import Iterable
+import operator as builtin
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,55 +13,134 @@ from vkaccel.errors import InputError
 from vkaccel.graph import dtypes
 from vkaccel.graph.arrays import as_array, as_shape, converted
 from vkaccel.graph.dtypes import Array, DType, Shape
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
-from vkaccel.graph.rules import Call, infer
+from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
+from vkaccel.graph.rules import RULES, possible_results
+from vkaccel.graph.signatures import ATTRIBUTE_KINDS, CHOICES, REQUIRED, Role, Rule, Typing, dtype_of, matching_typings
 from vkaccel.graph.validate import check_tensor, validate
 
 
 class GraphBuilder:
-    """Each method adds a tensor and returns its TensorSpec, which later calls take as an operand."""
+    """Each method adds a tensor and returns its TensorSpec, which later calls take as an operand.
+
+    Every operator is a method, in lower case: `builder.conv2d(x, weight, bias, stride=(2, 2))`.
+    """
 
     def __init__(self) -> None:
         self._tensors: dict[str, TensorSpec] = {}
         self._constants: dict[str, Array] = {}
+        self._variables: dict[str, Array] = {}
         self._operators: list[Operator] = []
         self._inputs: list[TensorSpec] = []
 
     def input(self, name: str, shape: Iterable[int], dtype: DTypeLike = np.float32) -> TensorSpec:
-        spec = self._declare(self._new_name(name, "input"), as_shape(shape), dtypes.as_dtype(dtype))
-        self._inputs.append(spec)
+        spec = TensorSpec(self._new_name(name, "input"), as_shape(shape), dtypes.as_dtype(dtype))
+        self._inputs.append(self._declare(spec))
         return spec
 
     def constant(self, values: Any, dtype: DTypeLike | None = None, *, name: str | None = None) -> TensorSpec:
         """Copies `values`. Without a `dtype` they keep their own, except that float64 becomes float32."""
-        array = as_array(values, "the constant")
-        wanted = dtypes.dtype_for(array) if dtype is None else dtypes.as_dtype(dtype)
-        array = converted(array, wanted, "the constant").copy()
-        array.flags.writeable = False
-        spec = self._declare(self._new_name(name, "constant"), array.shape, array.dtype)
+        array = _frozen(values, dtype, "the constant")
+        spec = self._declare(TensorSpec(self._new_name(name, "constant"), array.shape, array.dtype))
         self._constants[spec.name] = array
         return spec
 
-    def identity(self, x: TensorSpec, *, name: str | None = None) -> TensorSpec:
-        return self._add("IDENTITY", [x], name)
+    def variable(self, name: str, initial: Any, dtype: DTypeLike | None = None) -> str:
+        """Declares state that lasts between runs. Returns the name, which `variable_read` and `variable_write` take."""
+        _check_name(name)
+        array = _frozen(initial, dtype, f"variable {name!r}")
+        check_tensor(TensorSpec(name, array.shape, array.dtype))
+        self._adopt_variables({name: array})
+        return name
 
-    def matmul(self, a: TensorSpec, b: TensorSpec, *, name: str | None = None) -> TensorSpec:
-        """[batch, M, K] times [batch, K, N]."""
-        zero = self.constant([0], self._own(a).dtype)
-        return self._add("MATMUL", [a, b, zero, zero], name)
+    def variable_read(self, variable: str, *, name: str | None = None) -> TensorSpec:
+        return self._append(Operator("VARIABLE_READ", (), (), {"name": variable}), name)[0]
+
+    def variable_write(self, variable: str, value: TensorSpec) -> None:
+        self._append(Operator("VARIABLE_WRITE", (self._own(value).name,), (), {"name": variable}), None)
+
+    def operator(
+        self, kind: str, /, *operands: Any, name: Any = None, dtype: DTypeLike | None = None, **options: Any
+    ) -> Any:
+        """Adds any operator. Returns its result, or a tuple of them from an FFT or from control flow.
+
+        Operands go by position or by role, and values in place of one become a constant. Attributes go by name.
+        `dtype` is the result's, where the operands leave a choice. `name` is the result's, or a sequence for several.
+        """
+        if kind not in RULES:
+            raise InputError(f"there is no operator {kind!r}; choose from {', '.join(sorted(RULES))}")
+        rule = RULES[kind]
+        given = _by_role(kind, rule, operands, options)
+        attributes = {key: options.pop(key, default) for key, default in rule.attributes.items()}
+        if options:
+            known = ", ".join([*(role.name for role in rule.roles), *rule.attributes])
+            raise InputError(f"{kind} has no {next(iter(options))!r}, or has it twice; it takes {known}")
+        tensors = [(role, self._own(value)) for role, value in given if isinstance(value, TensorSpec)]
+        if given and not tensors:
+            self._own(given[0][1])
+        element = tensors[0][1].dtype if tensors else dtypes.FP32
+        attributes = {key: _attribute(kind, key, value, element) for key, value in attributes.items()}
+
+        typing = _typing(rule, Operator(kind, (), (), attributes), tensors, dtype)
+        attributes = {key: typing[key] if value is None else value for key, value in attributes.items()}
+        inputs = tuple(self._operand(role, value, typing, attributes) for role, value in given)
+        results = self._append(
+            Operator(kind, inputs, (), attributes), name, [dtype_of(r, typing) for r in rule.results]
+        )
+        return results[0] if len(rule.results) == 1 else results
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method.islower() and method.upper() in RULES:
+            return partial(self.operator, method.upper())
+        raise AttributeError(f"GraphBuilder has no method {method!r}", name=method, obj=self)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *map(str.lower, RULES)})
 
     def build(self, *outputs: TensorSpec) -> Graph:
-        results = tuple(dict.fromkeys(map(self._own, outputs)))
-        graph = Graph(dict(self._tensors), dict(self._constants), tuple(self._operators), tuple(self._inputs), results)
-        return validate(graph)
+        tensors, constants, variables = dict(self._tensors), dict(self._constants), dict(self._variables)
+        results = tuple(map(self._own, outputs))
+        return validate(Graph(tensors, constants, tuple(self._operators), tuple(self._inputs), results, variables))
 
-    def _add(self, kind: str, operands: list[TensorSpec], name: str | None) -> TensorSpec:
-        name = self._new_name(name, kind.lower())
-        operator = Operator(kind, tuple(self._own(operand).name for operand in operands), (name,))
-        shape, allowed = infer(Call(operator, operands, self._constants))
-        result = self._declare(name, shape, allowed[0])
-        self._operators.append(operator)
-        return result
+    def _operand(self, role: Role, value: Any, typing: Typing, attributes: Mapping[str, Any]) -> str:
+        if isinstance(value, TensorSpec):
+            return value.name
+        if role.type == "any":
+            return self.constant(value).name
+        dtype = dtype_of(role.type, typing)
+        # TOSA keeps an unsigned zero-point's bits in a signed tensor.
+        meant = dtypes.unsigned(dtype) if attributes.get(role.name.replace("_zp", "_unsigned")) else dtype
+        array = converted(value, meant, role.name).view(dtype)
+        array = array.reshape(-1) if role.constant else array
+        if role.type != "shape":
+            return self.constant(array).name
+        name = self._new_name(None, "shape")
+        self._tensors[name], self._constants[name] = TensorSpec(name, array.shape, dtype), array.copy()
+        return name
+
+    def _append(self, operator: Operator, names: Any, wanted: list[DType] | None = None) -> tuple[TensorSpec, ...]:
+        operands = [self._tensors[name] for name in operator.inputs]
+        options = possible_results(operator, operands, self._constants, self._variables)
+        results: list[tuple[Shape, DType]] = next(
+            o for o in options if not wanted or [dtype for _, dtype in o] == wanted
+        )
+        names = [None] * len(results) if names is None else names if isinstance(names, list | tuple) else [names]
+        if len(names) != len(results):
+            raise InputError(f"{operator.kind} gives {len(results)} results; pass as many names")
+        for graph in operator.subgraphs.values():
+            self._adopt_variables(graph.variables)
+        stem = operator.kind.lower()
+        specs = tuple(
+            self._declare(TensorSpec(self._new_name(name, stem), *result))
+            for name, result in zip(names, results, strict=True)
+        )
+        self._operators.append(replace(operator, outputs=tuple(spec.name for spec in specs)))
+        return specs
+
+    def _adopt_variables(self, variables: Mapping[str, Array]) -> None:
+        for name, new in variables.items():
+            old = self._variables.setdefault(name, new)
+            if (old.shape, old.dtype, old.tobytes()) != (new.shape, new.dtype, new.tobytes()):
+                raise InputError(f"variable {name!r} is declared twice, with different initial values")
 
     def _own(self, operand: object) -> TensorSpec:
         if not isinstance(operand, TensorSpec) or self._tensors.get(operand.name) != operand:
@@ -66,20 +148,79 @@ class GraphBuilder:
             raise InputError(f"{found} is not a tensor of this builder; make one with input() or constant()")
         return operand
 
-    def _new_name(self, wanted: object, stem: str) -> str:
+    def _new_name(self, wanted: str | None, stem: str) -> str:
         if wanted is None:
-            number = len(self._tensors)
-            while f"{stem}_{number}" in self._tensors:
-                number += 1
-            return f"{stem}_{number}"
-        if not isinstance(wanted, str) or not wanted:
-            raise InputError(f"a tensor's name is a string that is not empty, not {wanted!r}")
+            return unused_name(stem, self._tensors, len(self._tensors))
+        _check_name(wanted)
         if wanted in self._tensors:
             raise InputError(f"the graph already has a tensor named {wanted!r}; choose another name")
         return wanted
 
-    def _declare(self, name: str, shape: Shape, dtype: DType) -> TensorSpec:
-        spec = TensorSpec(name, shape, dtype)
+    def _declare(self, spec: TensorSpec) -> TensorSpec:
         check_tensor(spec)
-        self._tensors[name] = spec
+        self._tensors[spec.name] = spec
         return spec
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"a name is a string that is not empty, not {name!r}")
+
+
+def _frozen(values: Any, dtype: DTypeLike | None, what: str) -> Array:
+    array = as_array(values, what)
+    array = converted(array, dtypes.dtype_for(array) if dtype is None else dtypes.as_dtype(dtype), what).copy()
+    array.flags.writeable = False
+    return array
+
+
+def _by_role(kind: str, rule: Rule, operands: tuple[Any, ...], options: dict[str, Any]) -> list[tuple[Role, Any]]:
+    """Takes the operands that are given by name out of `options`."""
+    values = list(operands)
+    for role in rule.roles[len(values) :]:
+        if not (role.many or role.optional or role.name in options):
+            raise InputError(f"{kind} needs its operand {role.name!r}")
+        values += [] if role.many else [options.pop(role.name, 0)]
+    if (roles := rule.roles_for(len(values))) is None:
+        raise InputError(f"{kind} takes {', '.join(role.name for role in rule.roles)}; pass attributes by name")
+    return list(zip(roles, values, strict=True))
+
+
+def _typing(rule: Rule, operator: Operator, tensors: list[tuple[Role, TensorSpec]], dtype: DTypeLike | None) -> Typing:
+    typings = matching_typings(rule, operator, tensors)
+    if not rule.results:
+        return typings[0]
+    by_result = {dtype_of(rule.results[0], typing): typing for typing in reversed(typings)}
+    if dtype is None and len(by_result) == 1:
+        return typings[0]
+    wanted = typings[0]["T"] if dtype is None else dtypes.as_dtype(dtype)
+    if wanted not in by_result:
+        raise InputError(f"{operator.kind} of these operands needs dtype= one of {dtypes.names(tuple(by_result))}")
+    return by_result[wanted]
+
+
+def _attribute(kind: str, name: str, value: Any, element: DType) -> Any:
+    if value is REQUIRED:
+        raise InputError(f"{kind} needs {name}=")
+    try:
+        match ATTRIBUTE_KINDS[name]:
+            case "integer":
+                return builtin.index(value)
+            case "integers":
+                return tuple(map(builtin.index, value))
+            case "flag" if value in (False, True):
+                return bool(value)
+            case "choice" if value in CHOICES[name]:
+                return value
+            case "dtype":
+                return None if value is None else dtypes.as_dtype(value)
+            case "element":
+                return converted(value, element, name).item()
+            case "graph" if isinstance(value, Graph):
+                return value
+            case "text" if isinstance(value, str):
+                return value
+    except (TypeError, ValueError):
+        pass
+    wanted = " or ".join(CHOICES[name]) if name in CHOICES else ATTRIBUTE_KINDS[name]
+    raise InputError(f"{kind} cannot take {name}={value!r}; it wants {wanted}")

@@ -24,6 +24,10 @@ FP16: DType = np.dtype(np.float16)
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 FP32: DType = np.dtype(np.float32)
 
+# No TOSA tensor has these. Kernels see one as such to read it as unsigned, or to move its bits.
+UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+
 INTEGERS = (INT4, INT8, INT16, INT32, INT48)
 FLOATS = (FP8E4M3, FP8E5M2, FP16, BF16, FP32)
 ALL = (BOOL, *INTEGERS, *FLOATS)
@@ -39,12 +43,16 @@ def as_dtype(wanted: DTypeLike) -> DType:
         dtype = dtype.newbyteorder()
     if dtype not in ALL:
         raise InputError(f"tensors cannot hold {dtype}; use one of {names(ALL)}")
-    return dtype
+    return ALL[ALL.index(dtype)]  # an equal dtype may not count as built in
 
 
 def dtype_for(array: Array) -> DType:
     """The element type that stores an array when the caller names none. Python's floats become float32."""
     return FP32 if array.dtype.kind == "f" and array.dtype.itemsize > 4 else as_dtype(array.dtype)
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def names(dtypes: tuple[DType, ...]) -> str:

@@ -1,81 +1,185 @@
-"""What each operator accepts and gives, after TOSA 1.0. The validator and the builder both work from this table."""
+"""What each operator of TOSA 1.0 accepts and gives. The reader, the writer, the builder and the docs use this table."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from itertools import product
+from typing import Any
 
 from vkaccel.errors import InvalidGraphError
-from vkaccel.graph import dtypes as t
-from vkaccel.graph.dtypes import Array, DType, Shape
+from vkaccel.graph import inference as infer
+from vkaccel.graph.dtypes import ALL, BF16, BOOL, FP8E4M3, FP8E5M2, FP16, FP32, INT4, INT8, INT16, INT32, INT48, Array
+from vkaccel.graph.dtypes import DType, Shape
 from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.graph.signatures import REQUIRED, Call, Rule, Typing, dtype_of, matching_typings
 
 
-@dataclass(frozen=True)
-class Call:
-    """One use of an operator, as its rule sees it."""
-
-    operator: Operator
-    operands: Sequence[TensorSpec]
-    constants: Mapping[str, Array]
-
-    def require(self, holds: object, problem: str) -> None:
-        if not holds:
-            raise InvalidGraphError(f"{self.operator}: {problem}")
+def _typings(keys: str, *rows: tuple[Any, ...]) -> list[Typing]:
+    return [dict(zip(keys.split(), row, strict=True)) for row in rows]
 
 
-@dataclass(frozen=True)
-class Rule:
-    operands: tuple[str, ...]
-    types: tuple[tuple[DType, DType], ...]  # (operands, result); the builder's default comes first
-    infer: Callable[[Call], Shape]  # checks the operator's ERROR_IF conditions, and gives the result's shape
-    constant_operands: tuple[str, ...] = ()
+def _each(*dtypes: DType) -> list[Typing]:
+    return [{"T": dtype} for dtype in dtypes]
 
 
-def _matmul(call: Call) -> Shape:
-    a, b, *zero_points = call.operands
-    call.require(len(a.shape) == len(b.shape) == 3, f"operands must have rank 3, but are {a} and {b}")
-    call.require(
-        (a.shape[0], a.shape[2]) == b.shape[:2],
-        f"operands must be [batch, M, K] and [batch, K, N], but are {a} and {b}",
-    )
-    for zero_point in zero_points:
-        call.require(zero_point.shape == (1,), f"zero-point {zero_point} must have shape [1]")
-        value = call.constants.get(zero_point.name)
-        if value is not None and a.dtype != t.INT8:
-            call.require(value[0] == 0, f"zero-point {zero_point.name!r} is {value[0]}, but must be 0 for {a.dtype}")
-    return (*a.shape[:2], b.shape[2])
-
-
-RULES = {
-    "IDENTITY": Rule(("input1",), tuple((dtype, dtype) for dtype in t.ALL), lambda call: call.operands[0].shape),
-    "MATMUL": Rule(
-        ("A", "B", "A_zp", "B_zp"),
-        (
-            (t.FP32, t.FP32),
-            (t.FP16, t.FP16),
-            (t.FP16, t.FP32),
-            (t.BF16, t.FP32),
-            (t.FP8E4M3, t.FP16),
-            (t.FP8E5M2, t.FP16),
-            (t.INT8, t.INT32),
-            (t.INT16, t.INT48),
-        ),
-        _matmul,
-        constant_operands=("A_zp", "B_zp"),
+_INTS, _REALS, _FP8 = (INT8, INT16, INT32), (FP16, BF16, FP32), (FP8E4M3, FP8E5M2)
+_NUMBERS, _STORED = (INT32, *_REALS), (*_INTS, *_FP8, *_REALS)
+_MOVED, _POOLED = _each(BOOL, *_STORED), _each(INT8, INT16, *_FP8, *_REALS)
+_CONVOLVED = _typings(
+    "T W R acc_type",
+    (INT8, INT8, INT32, INT32),
+    (INT8, INT4, INT32, INT32),
+    (INT16, INT8, INT48, INT48),
+    *((fp8, fp8, FP16, FP16) for fp8 in _FP8),
+    *((real, real, real, FP32) for real in _REALS),
+    (FP16, FP16, FP16, FP16),
+)
+_AVERAGED = _typings(
+    "T acc_type", *product((INT8, INT16), [INT32]), *product(_REALS, [FP32]), *product((*_FP8, FP16), [FP16])
+)
+_MULTIPLIED = _typings("T R", (INT8, INT32), (INT16, INT48), *product((*_FP8, FP16), [FP16]), *product(_REALS, [FP32]))
+_RESIZED = _typings(
+    "T R mode",
+    (INT8, INT32, "BILINEAR"),
+    (INT16, INT48, "BILINEAR"),
+    *((real, real, "BILINEAR") for real in _REALS),
+    *((dtype, dtype, "NEAREST") for dtype in (INT8, INT16, *_REALS)),
+)
+_CAST = _typings(
+    "T R",
+    *(
+        pair
+        for one, others in [
+            (BOOL, _INTS),
+            (INT8, (INT16, INT32, *_REALS)),
+            (INT16, (INT32, *_REALS)),
+            (INT32, _REALS),
+            *((fp8, _REALS) for fp8 in _FP8),
+            (FP32, (FP16, BF16)),
+        ]
+        for other in others
+        for pair in ((one, other), (other, one))
     ),
+)
+_RESCALED = _typings(
+    "T R M scale32",
+    *((x, result, *scale) for scale in ((INT32, True), (INT16, False)) for x in (*_INTS, INT48) for result in _INTS),
+)
+
+_NAN_MODE, _AXIS = {"nan_mode": "PROPAGATE"}, {"axis": REQUIRED}
+_POOLING = {"kernel": REQUIRED, "stride": (1, 1), "pad": (0,) * 4}
+_ACCURACY = {"local_bound": False, "acc_type": None}
+_CONVOLUTION = "input:T weight:W bias:R input_zp:T!=0 weight_zp:W!=0 -> R"
+
+
+def _convolution(axes: int) -> Rule:
+    geometry = {"pad": (0, 0) * axes, "stride": (1,) * axes, "dilation": (1,) * axes}
+    return Rule(_CONVOLUTION, _CONVOLVED, infer.convolution, geometry | _ACCURACY)
+
+
+def _unary(*dtypes: DType) -> Rule:
+    return Rule("input1:T -> T", _each(*dtypes), infer.same)
+
+
+def _binary(*dtypes: DType, result: str = "T", **attributes: Any) -> Rule:
+    return Rule(f"input1:T input2:T -> {result}", _each(*dtypes), infer.broadcast, attributes)
+
+
+def _reduction(*dtypes: DType, **attributes: Any) -> Rule:
+    return Rule("input:T -> T", _each(*dtypes), infer.reduction, _AXIS | attributes)
+
+
+def _all(kinds: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(kinds.split(), rule)
+
+
+RULES: dict[str, Rule] = {
+    "ARGMAX": Rule("input:T -> int32", _POOLED, infer.argmax, _AXIS | _NAN_MODE),
+    "AVG_POOL2D": Rule(
+        "input:T input_zp:T!=0 output_zp:T!=0 -> T", _AVERAGED, infer.pool, _POOLING | {"acc_type": None}
+    ),
+    "MAX_POOL2D": Rule("input:T -> T", _POOLED, infer.pool, _POOLING | _NAN_MODE),
+    **_all("CONV2D DEPTHWISE_CONV2D", _convolution(2)),
+    "CONV3D": _convolution(3),
+    "TRANSPOSE_CONV2D": Rule(
+        _CONVOLUTION, _CONVOLVED, infer.convolution, {"out_pad": (0,) * 4, "stride": (1, 1), **_ACCURACY}
+    ),
+    "MATMUL": Rule("a:T b:T a_zp:T!=0 b_zp:T!=0 -> R", _MULTIPLIED, infer.matmul),
+    "FFT2D": Rule("input_real:T input_imag:T -> T T", _each(FP32), infer.fft, {"inverse": False, "local_bound": False}),
+    "RFFT2D": Rule("input_real:T -> T T", _each(FP32), infer.fft, {"local_bound": False}),
+    "CLAMP": Rule(
+        "input:T -> T",
+        _each(INT8, INT16, *_REALS),
+        infer.clamp,
+        {"min_val": REQUIRED, "max_val": REQUIRED, **_NAN_MODE},
+    ),
+    **_all("CEIL COS ERF EXP FLOOR LOG RECIPROCAL RSQRT SIGMOID SIN TANH", _unary(*_REALS)),
+    "ABS": _unary(*_NUMBERS),
+    "BITWISE_NOT": _unary(*_INTS),
+    "CLZ": _unary(INT32),
+    "LOGICAL_NOT": _unary(BOOL),
+    "NEGATE": Rule("input1:T input1_zp:T!=0 output_zp:T!=0 -> T", _each(*_INTS, *_REALS), infer.negate),
+    **_all("ADD SUB", _binary(*_NUMBERS)),
+    **_all("BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT", _binary(*_INTS)),
+    **_all("LOGICAL_AND LOGICAL_OR LOGICAL_XOR", _binary(BOOL)),
+    **_all("MAXIMUM MINIMUM", _binary(*_NUMBERS, **_NAN_MODE)),
+    **_all("EQUAL GREATER GREATER_EQUAL", _binary(*_NUMBERS, result="bool")),
+    "ARITHMETIC_RIGHT_SHIFT": _binary(*_INTS, round=False),
+    "INTDIV": _binary(INT32),
+    "POW": _binary(*_REALS),
+    "MUL": Rule(
+        "input1:T input2:T shift:int8!=0 -> R",
+        _typings("T R", *product(_INTS, [INT32]), *zip(_REALS, _REALS, strict=True)),
+        infer.mul,
+    ),
+    "TABLE": Rule("input1:T table:T! -> R", _typings("T R", (INT8, INT8), (INT16, INT32)), infer.table),
+    "SELECT": Rule("input1:bool input2:T input3:T -> T", _each(BOOL, *_INTS, *_REALS), infer.broadcast),
+    "CAST": Rule("input:T -> R", _CAST, infer.same),
+    "RESCALE": Rule(
+        "input:T multiplier:M! shift:int8! input_zp:T!=0 output_zp:R!=0 -> R",
+        _RESCALED,
+        infer.rescale,
+        {"scale32": True, "rounding_mode": "SINGLE_ROUND"}
+        | dict.fromkeys(("per_channel", "input_unsigned", "output_unsigned"), False),
+    ),
+    **_all("REDUCE_ALL REDUCE_ANY", _reduction(BOOL)),
+    **_all("REDUCE_MAX REDUCE_MIN", _reduction(*_INTS, *_REALS, **_NAN_MODE)),
+    "REDUCE_PRODUCT": _reduction(*_REALS),
+    "REDUCE_SUM": _reduction(*_NUMBERS),
+    "CONCAT": Rule("*input1:T -> T", _MOVED, infer.concat, _AXIS),
+    "IDENTITY": _unary(*ALL),
+    "PAD": Rule("input1:T padding:shape! pad_const:T!=0 -> T", _MOVED, infer.pad),
+    "RESHAPE": Rule("input1:T shape:shape! -> T", _MOVED, infer.reshape),
+    "REVERSE": Rule("input1:T -> T", _MOVED, infer.reverse, _AXIS),
+    "SLICE": Rule("input1:T start:shape! size:shape! -> T", _MOVED, infer.slice_),
+    "TILE": Rule("input1:T multiples:shape! -> T", _MOVED, infer.tile),
+    "TRANSPOSE": Rule("input1:T -> T", _MOVED, infer.transpose, {"perms": REQUIRED}),
+    "GATHER": Rule("values:T indices:int32 -> T", _each(*_STORED), infer.gather),
+    "SCATTER": Rule("values:T indices:int32 input:T -> T", _each(*_STORED), infer.scatter),
+    "RESIZE": Rule("input:T scale:shape! offset:shape! border:shape! -> R", _RESIZED, infer.resize, {"mode": REQUIRED}),
+    "COND_IF": Rule(
+        "condition:bool *input_list:any", [{}], infer.cond_if, dict.fromkeys(("then_graph", "else_graph"), REQUIRED)
+    ),
+    "WHILE_LOOP": Rule(
+        "*input_list:any", [{}], infer.while_loop, dict.fromkeys(("cond_graph", "body_graph"), REQUIRED)
+    ),
+    "VARIABLE_READ": Rule("", [{}], infer.variable_read, {"name": REQUIRED}),
+    "VARIABLE_WRITE": Rule("input1:any", [{}], infer.variable_write, {"name": REQUIRED}),
 }
 
 
-def infer(call: Call) -> tuple[Shape, tuple[DType, ...]]:
-    """The shape of a call's result, and the dtypes that it may have."""
-    rule = RULES[call.operator.kind]
-    call.require(
-        len(call.operands) == len(rule.operands),
-        f"takes {len(rule.operands)} operands ({', '.join(rule.operands)}), but has {len(call.operands)}",
-    )
-    first = call.operands[0]
-    for operand in call.operands:
-        call.require(operand.dtype == first.dtype, f"operands must have one dtype, but are {first} and {operand}")
-    results = tuple(result for operand, result in rule.types if operand == first.dtype)
-    accepted = tuple(dict.fromkeys(operand for operand, _ in rule.types))
-    call.require(results, f"operand {first} must be one of {t.names(accepted)}")
-    return rule.infer(call), results
+def possible_results(
+    operator: Operator, operands: list[TensorSpec], constants: Mapping[str, Array], variables: Mapping[str, Array]
+) -> list[list[tuple[Shape, DType]]]:
+    """Each list of results that the operator may give.
+
+    Raises InvalidGraphError, or UnsupportedError if the answer depends on an operand that is not constant.
+    """
+    rule = RULES[operator.kind]
+    roles = rule.roles_for(len(operands))
+    if roles is None:
+        names = ", ".join(role.name for role in rule.roles)
+        raise InvalidGraphError(f"{operator}: takes {len(rule.roles)} operands ({names}), but has {len(operands)}")
+    typings = matching_typings(rule, operator, list(zip(roles, operands, strict=True)))
+    inferred = rule.infer(Call(operator, roles, operands, constants, variables))
+    if isinstance(inferred, list):
+        return [[(spec.shape, spec.dtype) for spec in inferred]]
+    return [[(inferred, dtype_of(name, typing)) for name in rule.results] for typing in typings]

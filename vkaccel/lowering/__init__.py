@@ -1,58 +1,153 @@
 """Graph and DeviceLimits to Plan, with no Vulkan."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import FP32
-from vkaccel.graph.ir import Graph, Operator
+from vkaccel.graph.dtypes import Array
+from vkaccel.graph.ir import Graph, Operator, TensorSpec
 from vkaccel.graph.rules import RULES
+from vkaccel.graph.signatures import not_constant
+from vkaccel.lowering import control, layout
 from vkaccel.lowering.arena import pack_arena
-from vkaccel.lowering.identity import copy, lower_identity
+from vkaccel.lowering.convolution import lower_convolution, lower_transpose_convolution
+from vkaccel.lowering.copying import copied
+from vkaccel.lowering.elementwise import FORMULAS, lower_elementwise
+from vkaccel.lowering.fft import lower_fft
 from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.matmul import lower_matmul
-from vkaccel.lowering.plan import Plan, Storage
-from vkaccel.lowering.planner import Planner
+from vkaccel.lowering.plan import Plan, Stage, Storage
+from vkaccel.lowering.planner import Node, Planner
+from vkaccel.lowering.reduction import lower_argmax, lower_reduction
+from vkaccel.lowering.resize import lower_resize
 from vkaccel.lowering.schedule import schedule
+from vkaccel.lowering.views import View
+from vkaccel.lowering.window import lower_avg_pool, lower_depthwise, lower_max_pool
 
-LOWERINGS: dict[str, Callable[[Planner, Operator], None]] = {"IDENTITY": lower_identity, "MATMUL": lower_matmul}
+LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
+    **dict.fromkeys(FORMULAS, lower_elementwise),
+    **dict.fromkeys((kind for kind in RULES if kind.startswith("REDUCE_")), lower_reduction),
+    "ARGMAX": lower_argmax,
+    "AVG_POOL2D": lower_avg_pool,
+    "CONCAT": layout.concat,
+    "CONV2D": lower_convolution,
+    "CONV3D": lower_convolution,
+    "DEPTHWISE_CONV2D": lower_depthwise,
+    "FFT2D": lower_fft,
+    "GATHER": layout.gather,
+    "IDENTITY": layout.identity,
+    "MATMUL": lower_matmul,
+    "MAX_POOL2D": lower_max_pool,
+    "PAD": layout.pad,
+    "RESHAPE": layout.reshape,
+    "RESIZE": lower_resize,
+    "REVERSE": layout.reverse,
+    "RFFT2D": lower_fft,
+    "SCATTER": layout.scatter,
+    "SLICE": layout.slice_,
+    "TILE": layout.tile,
+    "TRANSPOSE": layout.transpose,
+    "TRANSPOSE_CONV2D": lower_transpose_convolution,
+    "VARIABLE_READ": control.variable_read,
+    "VARIABLE_WRITE": control.variable_write,
+}
+CONTROL_FLOW = {"COND_IF": control.cond_if, "WHILE_LOOP": control.while_loop}
 
 
 def admit(graph: Graph) -> None:
     """Refuses a valid graph that this version cannot run on any device."""
-    missing = Counter(operator.kind for operator in graph.operators if operator.kind not in LOWERINGS)
+    missing = Counter(_title(operator) for operator in graph.all_operators() if operator.kind not in RULES)
     if missing:
-        found = ", ".join(f"{kind} ({count})" for kind, count in sorted(missing.items()))
-        raise UnsupportedError(f"this version cannot run {found}; it runs CONST, {', '.join(LOWERINGS)}")
+        found = ", ".join(
+            f"{title} ({count} times)" if count > 1 else title for title, count in sorted(missing.items())
+        )
+        raise UnsupportedError(
+            f"this version cannot run {found}; export the model with the operators of TOSA 1.0 alone"
+        )
+    _require_constants(graph, {})
+
+
+def _title(operator: Operator) -> str:
+    if operator.kind != "CUSTOM":
+        return operator.kind
+    return f"CUSTOM {operator.attributes['operator_name']!r} of domain {operator.attributes['domain_name']!r}"
+
+
+def _require_constants(graph: Graph, outer: Mapping[str, Array]) -> None:
+    constants = graph.constants_within(outer)
     for operator in graph.operators:
-        rule = RULES[operator.kind]
-        for role, name in zip(rule.operands, operator.inputs, strict=True):
-            if graph.tensors[name].dtype != FP32:
-                raise UnsupportedError(f"{operator}: this version runs float32 only, but has {graph.tensors[name]}")
-            if role in rule.constant_operands and name not in graph.constants:
-                raise UnsupportedError(
-                    f"{operator}: {role} ({name!r}) is known only at run time; make it a CONST or pass constants="
-                )
+        for role, name in zip(RULES[operator.kind].roles, operator.inputs, strict=False):
+            if role.constant and name not in constants:
+                raise not_constant(operator, role.name, name)
+        for inner in operator.subgraphs.values():
+            _require_constants(inner, constants)
 
 
 def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
     """`graph` must have been through `passes.prepare`."""
     admit(graph)
-    planner = Planner(graph, limits, strict)
+    planner = Planner(limits, strict, sum(operator.kind in ("GATHER", "SCATTER") for operator in graph.all_operators()))
+    planner.variables = {
+        name: (planner.scratch(name, array.shape, array.dtype), array) for name, array in graph.variables.items()
+    }
+    inputs = [planner.scratch(*spec) for spec in graph.inputs]
+    outputs: dict[TensorSpec, Storage] = {}
+    taken = {view.storage for view in inputs}
+    for spec, view in zip(graph.outputs, _inline(planner, graph, inputs, {}), strict=True):
+        # An output needs memory of its own, which some dispatch fills.
+        if (
+            not view.dense
+            or view.nbytes != view.storage.spec.nbytes
+            or view.storage in taken
+            or planner.is_constant(view)
+        ):
+            view = copied(planner, view)
+        taken.add(outputs.setdefault(spec, view.storage))
+    return assemble(planner, {spec: view.storage for spec, view in zip(graph.inputs, inputs, strict=True)}, outputs)
+
+
+def _inline(planner: Planner, graph: Graph, inputs: Sequence[View], outer: Mapping[str, View]) -> list[View]:
+    views = {name: outer[name] for name in graph.captures}
+    views |= {spec.name: view for spec, view in zip(graph.inputs, inputs, strict=True)}
+    views |= {name: planner.constant(name, values) for name, values in graph.constants.items()}
     for operator in graph.operators:
+        node = Node(
+            planner,
+            operator,
+            [views[name] for name in operator.inputs],
+            [graph.tensors[name] for name in operator.outputs],
+        )
+        results: View | list[View]
         try:
-            LOWERINGS[operator.kind](planner, operator)
+            if operator.kind in CONTROL_FLOW:
+                results = CONTROL_FLOW[operator.kind](node, lambda inner, given: _inline(planner, inner, given, views))
+            else:
+                results = LOWERINGS[operator.kind](node)
         except UnsupportedError as error:
             raise UnsupportedError(f"{operator}: {error}") from error
-    inputs = tuple(planner.storage(spec.name) for spec in graph.inputs)
-    outputs = [planner.storage(spec.name) for spec in graph.outputs]
-    for index, source in enumerate(outputs):
-        if source in inputs or source in planner.constants:  # no operator writes this output
-            outputs[index] = planner.scratch(*source.spec)
-            copy(planner, source, outputs[index])
-    return assemble(planner, inputs, tuple(outputs))
+        views.update(zip(operator.outputs, [results] if isinstance(results, View) else results, strict=True))
+    return [views[spec.name] for spec in graph.outputs]
 
 
-def assemble(planner: Planner, inputs: tuple[Storage, ...], outputs: tuple[Storage, ...]) -> Plan:
-    arena = pack_arena(planner.dispatches, {*inputs, *outputs, *planner.constants}, planner.limits)
-    return Plan(inputs, outputs, planner.constants, arena, schedule(planner.dispatches, arena, planner.limits))
+def assemble(planner: Planner, inputs: Mapping[TensorSpec, Storage], outputs: Mapping[TensorSpec, Storage]) -> Plan:
+    dispatches = [dispatch for stage in planner.stages for dispatch in stage.dispatches]
+    used = {window.storage for dispatch in dispatches for window in dispatch.windows.values()}
+    constants = {storage: values for storage, values in planner.constants.items() if storage in used}
+    variables = {view.storage: initial for view, initial in planner.variables.values()}
+    status = planner.status.storage
+
+    starts = [0, *accumulate(len(stage.dispatches) for stage in planner.stages)]
+    loops = [
+        range(starts[stage.then], starts[stage.number + 1]) for stage in planner.stages if stage.then <= stage.number
+    ]
+    arena = pack_arena(
+        dispatches, loops, {*inputs.values(), *outputs.values(), *constants, *variables, status}, planner.limits
+    )
+    stages = tuple(
+        Stage(schedule(stage.dispatches, arena, planner.limits), stage.then, stage.otherwise)
+        for stage in planner.stages
+    )
+    return Plan(
+        inputs, outputs, constants, variables, status if status in used else None, tuple(planner.faults), arena, stages
+    )

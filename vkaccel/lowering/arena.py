@@ -8,16 +8,23 @@ from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.plan import Arena, Dispatch, Place, Storage, round_up
 
 
-def pack_arena(dispatches: Sequence[Dispatch], placed_elsewhere: Container[Storage], limits: DeviceLimits) -> Arena:
-    """Largest first, each tensor takes the lowest gap that is free for all of its life."""
+def pack_arena(
+    dispatches: Sequence[Dispatch], loops: Sequence[range], placed_elsewhere: Container[Storage], limits: DeviceLimits
+) -> Arena:
+    """Largest first, each tensor takes the lowest gap that is free for all of its life.
+
+    `loops` are the spans of dispatches that repeat.
+    """
     lives: dict[Storage, list[int]] = {}
     for time, dispatch in enumerate(dispatches):
-        for window in dispatch.windows:
+        for window in dispatch.windows.values():
             if window.storage not in placed_elsewhere:
                 lives.setdefault(window.storage, [time, time])[1] = time
 
     storages = sorted(lives, key=lambda storage: -storage.nbytes)
     born, dies = np.array([lives[storage] for storage in storages]).reshape(-1, 2).T
+    for loop in loops:  # what a loop takes from before it must last through every turn
+        dies[(born < loop.start) & (dies >= loop.start) & (dies < loop.stop)] = loop.stop - 1
     # Pools lie end to end in one address space, and no tensor crosses from one to the next.
     pool_span = round_up(limits.max_allocation, limits.offset_alignment)
     starts, ends = np.zeros((2, len(storages)), np.int64)

@@ -27,3 +27,7 @@ class DeviceLimits:
     max_loop_trips: int = 2**15
     # In floating-point operations. It keeps a submit far below the two seconds after which desktops reset a GPU.
     max_submit_work: int = 2 * 10**10
+
+    def binding_range(self, texels: bool) -> int:
+        """In bytes. Kernels address a binding with signed 32-bit numbers."""
+        return min(16 * self.max_texels if texels else self.max_buffer_range, 2**31 - 2**16)

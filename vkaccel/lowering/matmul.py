@@ -1,91 +1,177 @@
-"""MATMUL. shaders/include/matmul.glsl describes the layouts and constants."""
+"""The matrix-multiply core, and MATMUL on it. shaders/include/matmul.glsl describes the layouts and constants."""
 
 import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from vkaccel.graph.dtypes import FP32
-from vkaccel.graph.ir import Operator, TensorSpec
-from vkaccel.lowering.matmul_tiling import Product, choose_slice, choose_tiling
-from vkaccel.lowering.packing import Packing, packed
-from vkaccel.lowering.plan import Dispatch, Storage, ceil_div, padded, round_up
-from vkaccel.lowering.planner import WORK_PER_BYTE, Planner
-from vkaccel.lowering.split import Axis, Box
+from vkaccel.graph.dtypes import INT48
+from vkaccel.lowering.copying import dense, padded, reshaped, with_contiguous_rows
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled
+from vkaccel.lowering.launch import Launch, Operand, divisor
+from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_slice, choose_tiling
+from vkaccel.lowering.plan import Dispatch, ceil_div, round_up
+from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
+from vkaccel.lowering.reduction import reduce
+from vkaccel.lowering.split import Axis
+from vkaccel.lowering.sums import accumulate, addition, sum_type, zero_points
+from vkaccel.lowering.views import Box, View
+from vkaccel.spirv import codes
 
 # On a CPU, packing at run time pays once an operand is read by this many tiles; sooner if its rows are not aligned.
 _REUSE_TO_PACK = 16
 _REUSE_TO_ALIGN = 4
 
 
-def lower_matmul(planner: Planner, operator: Operator) -> None:
-    a, b = (planner.graph.tensors[name] for name in operator.inputs[:2])
-    product = Product(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
-    tiling = choose_tiling(product, planner.limits, planner.strict)
+class Loader(NamedTuple):
+    operand: Operand
+    constants: dict[str, int]
+    parameters: dict[str, Any]
+
+
+class Lhs(Protocol):
+    """The left operand. Its rows may be counted by several axes."""
+
+    @property
+    def k_grain(self) -> int:
+        """k can be cut at multiples of this."""
+
+    def loader(self, matrices: range, rows: Box, ks: range) -> Loader: ...
+
+
+@dataclass(frozen=True)
+class Matrices:
+    view: View  # [batch, M, K]
+    load: int
+    k_grain: int = 1
+
+    def loader(self, matrices: range, rows: Box, ks: range) -> Loader:
+        part = self.view.part((matrices, *rows, ks))
+        strides = [stride * (size > 1) for size, stride in zip(part.shape[:2], part.strides[:2], strict=True)]
+        parameters = dict(zip(("lhs_batch_stride", "lhs_row_stride"), strides, strict=True))
+        return Loader(Operand(part.transposed(()), part, [self.load, *strides]), {}, parameters)
+
+
+def lower_matmul(node: Node) -> View:
+    target = node.target()
+    multiply_matrices(
+        node.planner, node.inputs[0], node.inputs[1], zero_points(node, 2, 3), target, OWN, specialized=True
+    )
+    return target
+
+
+def multiply_matrices(
+    planner: Planner,
+    a: View,
+    b: View,
+    zeros: tuple[int, ...],
+    target: View,
+    formula: Formula,
+    specialized: bool = False,
+) -> None:
+    product = Product(*target.shape, a.shape[2])
+    tiling = choose_tiling(product, planner.limits, planner.strict, target.dtype == INT48, product.k)
     rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
     on_cpu = tiling.kernel == "matmul_lanes"
-
-    def fits(spec: TensorSpec, packing: Packing) -> bool:
-        return padded(4 * math.prod(packing.shape(spec.shape))) <= planner.limits.max_allocation
-
-    # Zeros after the last k add nothing to a sum, and spare the kernel its checks.
-    whole_k = round_up(product.k, tiling.step)
-    rows_of_a, panels_of_b = Packing(product.m, whole_k), Packing(whole_k, tiling.panel)
-    pad_k = on_cpu and whole_k > product.k and min(lhs_reuse, rhs_reuse) >= _REUSE_TO_ALIGN
-    if pad_k and fits(a, rows_of_a) and fits(b, panels_of_b):
-        lhs, rhs = packed(planner, a.name, rows_of_a), packed(planner, b.name, panels_of_b)
-        product, panel = product._replace(k=whole_k), tiling.panel
-    else:
-        panels_of_b = Packing(product.k, tiling.panel)
-        pays = on_cpu and rhs_reuse >= (_REUSE_TO_ALIGN if product.n % 4 else _REUSE_TO_PACK)
-        panel = (
-            tiling.panel if tiling.panel and (pays or b.name in planner.graph.constants) and fits(b, panels_of_b) else 0
-        )
-        lhs, rhs = planner.storage(a.name), packed(planner, b.name, panels_of_b) if panel else planner.storage(b.name)
-    _multiply(planner, product, lhs, rhs, planner.storage(operator.outputs[0]), panel)
+    roomy = 2 * max(a.nbytes, b.nbytes) < planner.limits.max_allocation
+    pack = on_cpu and rhs_reuse >= (_REUSE_TO_ALIGN if product.n % 4 else _REUSE_TO_PACK)
+    if on_cpu and roomy and min(lhs_reuse, rhs_reuse) >= _REUSE_TO_ALIGN and (spare := -product.k % tiling.step):
+        # Zeros after the last k add nothing to a sum, and spare the kernel its checks.
+        a = padded(planner, a, [(0, 0), (0, 0), (0, spare)], zeros[0])
+        b = padded(planner, b, [(0, 0), (0, spare), (0, 0)], zeros[1])
+    lhs = Matrices(with_contiguous_rows(planner, a), tiling.load)
+    multiply(planner, tiling, lhs, panels(planner, b, tiling, pack), zeros, target, formula, specialized)
 
 
-def _multiply(planner: Planner, product: Product, lhs: Storage, rhs: Storage, result: Storage, panel: int) -> None:
-    batch, m, n, k = product
-    tiling = choose_tiling(product, planner.limits, planner.strict)
-    depth = choose_slice(product, tiling, planner.limits, planner.strict)
-    slices = ceil_div(k, depth)
-    sums = result if slices == 1 else planner.scratch(result.spec.name, (slices, batch, m, n), FP32)
+def panels(planner: Planner, rhs: View, tiling: Tiling, pays: bool) -> View:
+    """[batch, K, N] as [batch, panels, K, columns]. Packed into panels, it gives a workgroup one aligned stream."""
+    (batch, k, n), width = rhs.shape, tiling.panel
+    count = ceil_div(n, width or n)
+    fits = batch * count * k * width * rhs.dtype.itemsize < planner.limits.max_allocation // 2
+    if not (width and fits and (pays or planner.is_constant(rhs) or rhs.strides[2] != 1)):
+        return with_contiguous_rows(planner, rhs).with_axis(1)
+    # The columns past the last are never stored, so on the device they may hold whatever lies there.
+    filled = (
+        padded(planner, rhs, [(0, 0), (0, 0), (0, -n % width)])
+        if planner.is_constant(rhs)
+        else rhs.along(2, range(count * width))
+    )
+    return dense(planner, reshaped(planner, filled, (batch, k, count, width)).transposed((0, 2, 1, 3)))
 
-    def indices(matrix: int, row: int, column: int, at: int) -> tuple[int, int, int]:
-        """Where one term's factors and its sum lie."""
-        pitch = panel or n
-        in_rhs = ((matrix * ceil_div(n, pitch) + column // pitch) * k + at) * pitch + column % pitch
-        return (matrix * m + row) * k + at, in_rhs, ((at // depth * batch + matrix) * m + row) * n + column
 
-    def build(box: Box) -> Dispatch:
-        matrices, rows, columns, ks = box
-        firsts, lasts = indices(*(span[0] for span in box)), indices(*(span[-1] for span in box))
-        windows = tuple(
-            planner.window(storage, first, last + 1, written=index == 2)
-            for index, (storage, first, last) in enumerate(zip((lhs, rhs, sums), firsts, lasts, strict=True))
-        )
-        kernel = planner.kernel(
-            tiling.kernel,
-            BATCH=batch,
-            M=m,
-            N=n,
-            K=k,
-            SLICE=depth,
-            PANEL=panel,
-            RAGGED=bool(ks.start % tiling.step or ks.stop % tiling.step),
-            RESUME=ks.start % depth != 0,
-            LHS_ALIGNED=k % 4 == ks.start % 4 == ks.stop % 4 == 0,
-            **tiling.constants,
-        )
-        part = Product(len(matrices) * ceil_div(len(ks), depth), len(rows), len(columns), min(len(ks), depth))
-        trips = ceil_div(part.k, tiling.step)
-        terms = tiling.tiles(part) * tiling.rows * tiling.columns * trips * tiling.step
-        traffic = 4 * part.batch * (part.m * part.k + part.k * part.n + part.m * part.n)
-        push = (*(span.start for span in box), *(span.stop for span in box), *(w.first_element for w in windows))
-        return Dispatch(kernel, windows, push, tiling.workgroups(part), trips, 2 * terms + traffic * WORK_PER_BYTE)
+def multiply(
+    planner: Planner,
+    tiling: Tiling,
+    lhs: Lhs,
+    rhs: View,
+    zeros: tuple[int, ...],
+    result: View,
+    formula: Formula,
+    specialized: bool = False,
+) -> None:
+    """`result` is [batch, ..., N]. A `specialized` kernel is compiled for just these sizes."""
+    batch, *row_axes, n = result.shape
+    whole = Product(batch, math.prod(row_axes), n, rhs.shape[2])
+    depth, sums = choose_slice(whole, tiling, planner.limits, planner.strict), sum_type(result.dtype)
+    slices, packed = ceil_div(whole.k, depth), rhs.shape[1] > 1
 
-    k_grains = (tiling.step, 1) if slices == 1 else (depth, tiling.step, 1)
-    planner.emit([Axis(batch), Axis(m, (tiling.rows, 1)), Axis(n, (tiling.columns,)), Axis(k, k_grains)], build)
-    if slices > 1:  # a row of ones times the slices' sums adds them up
-        ones = planner.constant(("ones", FP32, slices), "ones", lambda: np.ones(slices, FP32))
-        _multiply(planner, Product(1, 1, batch * m * n, slices), ones, sums, result, panel=0)
+    def emit(target: View, program: MicroProgram, may_cut: bool) -> None:
+        def build(box: Box) -> Dispatch:
+            matrices, *rows, columns, ks = box
+            taken = range(ks.start // depth, ceil_div(ks.stop, depth))
+
+            def part(view: View) -> View:
+                return (view if slices > 1 else view.with_axis(1)).part((matrices, taken, *rows, columns))
+
+            width = rhs.shape[3]
+            across = (
+                (range(columns.start // width, ceil_div(columns.stop, width)), range(width))
+                if packed
+                else (range(1), columns)
+            )
+            right = rhs.part((matrices, across[0], ks, across[1]))
+            strides = [stride * (size > 1) for size, stride in zip(right.shape[:3], right.strides[:3], strict=True)]
+            # A single column is read along k.
+            is_vector = tiling.kernel == "matmul_thin" and not planner.strict and n == 1 and strides[2] == 1
+            left = lhs.loader(matrices, tuple(rows), ks)
+            sources = [
+                left.operand,
+                Operand(right.transposed(()), right, [4, strides[0]] if is_vector else [4, *strides]),
+            ]
+            launch = Launch(planner, part(target), sources, program.with_views(part), run=4)
+
+            own = Product(len(matrices), math.prod(map(len, rows)), len(columns), len(ks))
+            constants = {
+                "OPCODE": codes()[f"OP_{addition(sums)}"],
+                "SLICED": len(taken) > 1,
+                **left.constants,
+                **tiling.constants,
+            }
+            constants |= {"RAGGED": own.k % tiling.step != 0, "RESUME": ks.start % depth != 0}
+            constants |= {"RHS_IS_VECTOR": True} if is_vector else {}
+            constants |= dict(zip(("BATCH", "M", "N", "K"), whole, strict=True)) if specialized and own == whole else {}
+            parameters = {
+                **dict(zip(("batches", "m", "n", "k"), own, strict=True)),
+                **dict(zip(("rhs_batch_stride", "rhs_panel_stride", "rhs_k_stride"), strides, strict=True)),
+                "slices": divisor(len(taken)),
+                "slice_depth": depth,
+                "panel": divisor(round_up(right.shape[3], 4)),
+                "zero_points": zeros,
+                **left.parameters,
+            }
+            each = own._replace(batch=own.batch * len(taken), k=min(own.k, depth))
+            trips = ceil_div(each.k, tiling.step)
+            terms = tiling.tiles(each) * tiling.rows * tiling.columns * trips * tiling.step
+            work = 2 * terms * (4 if sums == INT48 else 1) + (left.operand.reach.nbytes + right.nbytes) * WORK_PER_BYTE
+            return launch.dispatch(tiling.kernel, constants, parameters, tiling.workgroups(each), trips, work)
+
+        k_grains = (depth, tiling.step, lhs.k_grain)[slices == 1 :] if may_cut else ()
+        last_rows = Axis(row_axes[-1], (tiling.rows, 1) if may_cut else (tiling.rows,))
+        column_axis = Axis(n, (rhs.shape[3] if packed else tiling.columns,))
+        planner.emit([Axis(batch), *map(Axis, row_axes[:-1]), last_rows, column_axis, Axis(whole.k, k_grains)], build)
+
+    if slices == 1:
+        accumulate(planner, result, formula, sums, emit)
+        return
+    partial = planner.scratch(result.storage.spec.name, (batch, slices, *row_axes, n), sums)
+    emit(partial, compiled(OWN, sums), True)
+    reduce(planner, partial.transposed([0, *range(2, len(partial.shape)), 1]), addition(sums), result, formula)

@@ -1,4 +1,4 @@
-"""Chooses the MATMUL kernel and its tile for a shape and a device."""
+"""Chooses the matrix-multiply kernel and its tile for a shape and a device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Tiling:
     columns: int
     step: int  # how far along k one trip of the kernel's loop goes
     panel: int  # the width that constant weights are packed to; 0 leaves them as they are
+    load: int = 4  # the elements of lhs that an invocation loads at once
     tiles_per_workgroup: int = 0  # where tiles are numbered in one line; 0 where the workgroups form a grid
 
     def tiles(self, product: Product) -> int:
@@ -40,18 +41,19 @@ _BUSY_WORKGROUPS = {"cpu": 16, "gpu": 256}
 _MIN_SLICE_TRIPS = {"cpu": 512, "gpu": 16}
 
 
-def choose_tiling(product: Product, limits: DeviceLimits, strict: bool) -> Tiling:
+def choose_tiling(product: Product, limits: DeviceLimits, strict: bool, wide: bool, stretch: int) -> Tiling:
+    """`wide` sums have 64 bits. A row of lhs comes in contiguous stretches, each filled up to whole loads."""
     if limits.kernel_class == "cpu":
         lanes = min(limits.subgroup_size, 16)
         if SHUFFLE in limits.features and product.n > lanes:
-            return _lanes(product, lanes)
-        return _thin(product, "matmul_thin_texels", invocations=lanes, sharers=1)
+            return _lanes(product, lanes, 16 if wide else 32, stretch)
+        return _thin(product, invocations=lanes, sharers=1)
     if min(product.m, product.n) > 8:
         return _tiles(product, limits)
     invocations = min(128, limits.max_invocations, *limits.max_workgroup_size)
     # Enough of a workgroup stays side by side on one row of rhs for its loads to coalesce.
     most = min(invocations // min(8, _power_of_two(ceil_div(product.n, 4))), _power_of_two(ceil_div(product.k, 16)))
-    return _thin(product, "matmul_thin", invocations, sharers=1 if strict else most)
+    return _thin(product, invocations, sharers=1 if strict or wide else most)
 
 
 def choose_slice(product: Product, tiling: Tiling, limits: DeviceLimits, strict: bool) -> int:
@@ -66,22 +68,22 @@ def choose_slice(product: Product, tiling: Tiling, limits: DeviceLimits, strict:
     return product.k if strict or slices < 2 else round_up(ceil_div(product.k, slices), tiling.step)
 
 
-def _lanes(product: Product, lanes: int) -> Tiling:
+def _lanes(product: Product, lanes: int, most_rows: int, stretch: int) -> Tiling:
     # 128 sums a lane is where the cost of loads, which a larger tile shares out, meets that of the code's size.
-    rows = _even_share(product.m, 32)
-    vectors = _even_share(ceil_div(product.n, 4 * lanes), min(4, 32 // rows))
-    step = 8 if product.k > 4 else 4
+    rows = _even_share(product.m, most_rows)
+    vectors = _even_share(ceil_div(product.n, 4 * lanes), min(4, most_rows // rows))
+    step = 8 if round_up(stretch, 8) <= 1.1 * round_up(stretch, 4) else 4
     columns = lanes * vectors * 4
     constants = {"LANES": lanes, "ROWS": rows, "VECTORS": vectors, "STEP": step}
-    return Tiling("matmul_lanes", constants, rows, columns, step, panel=columns)
+    return Tiling("matmul_lanes", constants, rows, columns, step, panel=columns, load=step)
 
 
-def _thin(product: Product, kernel: str, invocations: int, sharers: int) -> Tiling:
+def _thin(product: Product, invocations: int, sharers: int) -> Tiling:
     rows = _even_share(product.m, 8 if product.m <= 8 or product.n > 1 else 4)
     blocks = invocations // sharers
     constants = {"BLOCKS": blocks, "SHARERS": sharers, "ROWS": rows}
     panel = 4 * blocks if product.n >= 32 * blocks else 0
-    return Tiling(kernel, constants, rows, 4, 4 * sharers, panel, tiles_per_workgroup=blocks)
+    return Tiling("matmul_thin", constants, rows, 4, 4 * sharers, panel, tiles_per_workgroup=blocks)
 
 
 def _tiles(product: Product, limits: DeviceLimits) -> Tiling:

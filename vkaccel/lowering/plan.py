@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vkaccel.graph.dtypes import Array
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.spirv import Module
 
 VECTOR_BYTES = 16
-# How far past the elements that it needs a kernel may read. Every tensor ends with this much padding.
-OVERREAD_BYTES = 64
+# Every tensor ends with this much padding, so that a kernel can store its last run of elements whole.
+PADDING_BYTES = 64
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -23,7 +23,7 @@ def round_up(value: int, multiple: int) -> int:
 
 def padded(nbytes: int) -> int:
     """The bytes of device memory that a tensor of `nbytes` takes."""
-    return round_up(nbytes, VECTOR_BYTES) + OVERREAD_BYTES
+    return round_up(nbytes, VECTOR_BYTES) + PADDING_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +45,9 @@ class Window(NamedTuple):
     nbytes: int
     written: bool
 
-    @property
-    def first_element(self) -> int:
-        return self.offset // self.storage.spec.dtype.itemsize
-
 
 class Kernel(NamedTuple):
-    """A module with every specialization constant set: the whole key of a pipeline."""
+    """A module with its specialization constants: the whole key of a pipeline."""
 
     module: Module
     constants: tuple[tuple[str, int], ...]
@@ -60,8 +56,8 @@ class Kernel(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Dispatch:
     kernel: Kernel
-    windows: tuple[Window, ...]  # in the order of the module's bindings
-    push_constants: tuple[int, ...]
+    windows: Mapping[int, Window]  # by binding; the kernel leaves the other bindings alone
+    parameters: Mapping[str, Any]  # integers, or nested sequences of them
     workgroups: tuple[int, int, int]
     loop_trips: int  # of one invocation
     work: int  # floating-point operations, or their worth in memory traffic
@@ -84,14 +80,26 @@ class Arena(NamedTuple):
     places: Mapping[Storage, Place]
 
 
+class Stage(NamedTuple):
+    """Work that runs with no decision by the host. A plan without control flow has one."""
+
+    submits: tuple[tuple[Step, ...], ...]
+    then: int  # the stage that follows; the plan ends after the last
+    otherwise: int | None  # if the stage sets the condition: the stage that follows when that is false
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
-    inputs: tuple[Storage, ...]
-    outputs: tuple[Storage, ...]
+    inputs: Mapping[TensorSpec, Storage]
+    outputs: Mapping[TensorSpec, Storage]
     constants: Mapping[Storage, Array]
+    variables: Mapping[Storage, Array]  # with their initial values
+    # The int32 words that the host reads: the condition, then for each fault whether it happened and with what value.
+    status: Storage | None
+    faults: tuple[tuple[str, str], ...]  # the message before and after the value
     arena: Arena
-    submits: tuple[tuple[Step, ...], ...]
+    stages: tuple[Stage, ...]
 
     @property
     def dispatches(self) -> list[Dispatch]:
-        return [step.dispatch for submit in self.submits for step in submit]
+        return [step.dispatch for stage in self.stages for submit in stage.submits for step in submit]

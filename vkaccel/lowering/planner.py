@@ -1,69 +1,121 @@
 """The state that operators share while they are lowered."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import Array, DType, Shape
-from vkaccel.graph.ir import Graph, TensorSpec
+from vkaccel.graph.dtypes import INT32, Array, DType, Shape
+from vkaccel.graph.ir import Operator, TensorSpec
 from vkaccel.lowering.limits import IEEE_FLOATS, DeviceLimits
-from vkaccel.lowering.plan import OVERREAD_BYTES, VECTOR_BYTES, Dispatch, Kernel, Storage, Window, round_up
-from vkaccel.lowering.split import Axis, Box, split
+from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Kernel, Storage, Window, round_up
+from vkaccel.lowering.split import Axis, split
+from vkaccel.lowering.views import Box, View
 from vkaccel.spirv import modules
 
 # What moving one byte costs, in floating-point operations.
 WORK_PER_BYTE = 16
 
 
+@dataclass
+class OpenStage:
+    number: int
+    then: int
+    otherwise: int | None = None
+    dispatches: list[Dispatch] = field(default_factory=list)
+
+
 class Planner:
-    def __init__(self, graph: Graph, limits: DeviceLimits, strict: bool) -> None:
-        self.graph, self.limits, self.strict = graph, limits, strict
-        self.dispatches: list[Dispatch] = []
+    def __init__(self, limits: DeviceLimits, strict: bool = False, most_faults: int = 0) -> None:
+        self.limits, self.strict = limits, strict
+        self.on_cpu = limits.kernel_class == "cpu"
+        self.stages = [OpenStage(0, 1)]
         self.constants: dict[Storage, Array] = {}
-        self._storages: dict[Hashable, Storage] = {}
+        self.variables: dict[str, tuple[View, Array]] = {}
+        self.status = self.scratch("status", (1 + 2 * most_faults,), INT32)
+        self.faults: list[tuple[str, str]] = []
+        self._derived: dict[Hashable, View] = {}
 
-    def storage(self, name: str) -> Storage:
-        """Where a tensor of the graph lies."""
-        if name in self.graph.constants:
-            return self.constant(name, name, lambda: self.graph.constants[name])
-        if name not in self._storages:
-            self._storages[name] = self.scratch(*self.graph.tensors[name])
-        return self._storages[name]
+    def scratch(self, name: str, shape: Shape, dtype: DType) -> View:
+        return View.of(Storage(TensorSpec(name, shape, dtype)))
 
-    def constant(self, key: Hashable, name: str, make: Callable[[], Array]) -> Storage:
-        """Values that are uploaded at load. Callers that give the same key share them."""
-        if key not in self._storages:
-            values = make()
-            self._storages[key] = self.scratch(name, values.shape, values.dtype)
-            self.constants[self._storages[key]] = values
-        return self._storages[key]
+    def constant(self, name: str, values: Array) -> View:
+        """It is uploaded at load if a dispatch reads it."""
+        view = self.scratch(name, values.shape, values.dtype)
+        self.constants[view.storage] = np.ascontiguousarray(values)
+        return view
 
-    def scratch(self, name: str, shape: Shape, dtype: DType) -> Storage:
-        storage = Storage(TensorSpec(name, shape, dtype))
-        if storage.nbytes > self.limits.max_allocation:
-            raise UnsupportedError(
-                f"tensor {storage.spec} takes {storage.nbytes:,} bytes, but this device allocates at most "
-                f"{self.limits.max_allocation:,} at once; use a smaller batch or another device"
-            )
-        return storage
+    def derived(self, key: Hashable, name: str, make: Callable[[], Array]) -> View:
+        """A constant that callers who give the same key share."""
+        if key not in self._derived:
+            self._derived[key] = self.constant(name, make())
+        return self._derived[key]
 
-    def kernel(self, name: str, **constants: int) -> Kernel:
+    def is_constant(self, view: View) -> bool:
+        return view.storage in self.constants
+
+    def values(self, view: View) -> Array:
+        """Of a constant."""
+        size, stored = view.dtype.itemsize, self.constants[view.storage].reshape(-1).view(np.uint8)
+        return np.ndarray(view.shape, view.dtype, stored.data, view.offset * size, [s * size for s in view.strides])
+
+    def kernel(self, name: str, constants: Mapping[str, int], texels: bool = False) -> Kernel:
         """Picks the float mode of a kernel that has them."""
+        name += ".texels" * texels
         if name not in modules():
-            name += ".strict" if self.strict else ".ieee" if IEEE_FLOATS in self.limits.features else ".plain"
+            strict = self.strict and f"{name}.strict" in modules()
+            name += ".strict" if strict else ".ieee" if IEEE_FLOATS in self.limits.features else ".plain"
         module = modules()[name]
-        assert constants.keys() == module.constants.keys(), f"{name} has constants {sorted(module.constants)}"
+        assert constants.keys() <= module.constants.keys(), f"{name} has constants {sorted(module.constants)}"
         if missing := module.features - self.limits.features:
             advice = "load without strict=True, or use" if self.strict else "use"
             raise UnsupportedError(f"the device lacks {', '.join(sorted(missing))}; {advice} another device")
         return Kernel(module, tuple(sorted(constants.items())))
 
-    def window(self, storage: Storage, first: int, end: int, *, written: bool = False) -> Window:
-        """A binding that holds elements `first` to `end` of a tensor."""
-        itemsize = storage.spec.dtype.itemsize
-        offset = first * itemsize // self.limits.offset_alignment * self.limits.offset_alignment
-        stop = round_up(end * itemsize, VECTOR_BYTES) + (0 if written else OVERREAD_BYTES)
-        return Window(storage, offset, stop - offset, written)
+    def window(self, view: View, *, written: bool = False) -> Window:
+        """A binding that holds as much of the view as lies in its Storage."""
+        storage, size, alignment = view.storage, view.dtype.itemsize, self.limits.offset_alignment
+        if storage.nbytes > self.limits.max_allocation:
+            raise UnsupportedError(
+                f"tensor {storage.spec} takes {storage.nbytes:,} bytes, but this device allocates at most "
+                f"{self.limits.max_allocation:,} at once; use a smaller batch or another device"
+            )
+        bounds = view.bounds
+        first = min(max(bounds.start * size, 0), storage.spec.nbytes - 1)
+        end = min(round_up(max(bounds.stop * size, first + 1), VECTOR_BYTES), storage.nbytes)
+        offset = first // alignment * alignment
+        return Window(storage, offset, end - offset, written)
 
     def emit(self, axes: Sequence[Axis], build: Callable[[Box], Dispatch]) -> None:
-        """Covers `axes` with as few dispatches as the device's budgets allow."""
-        self.dispatches += split(axes, build, self.limits)
+        """Covers `axes` with as few dispatches as the device's budgets allow. If it fails, it adds none."""
+        self.stages[-1].dispatches += list(split(axes, build, self.limits))
+
+    def next_stage(self) -> OpenStage:
+        """Ends the current stage, which it returns."""
+        self.stages.append(OpenStage(len(self.stages), len(self.stages) + 1))
+        return self.stages[-2]
+
+
+class Node(NamedTuple):
+    """An operator that is being lowered. A lowering returns the views of its results."""
+
+    planner: Planner
+    operator: Operator
+    inputs: Sequence[View]
+    results: Sequence[TensorSpec]
+
+    @property
+    def result(self) -> TensorSpec:
+        return self.results[0]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.operator.attributes.get(name, default)
+
+    def values(self, operand: int) -> list[Any]:
+        """Of an operand that is a constant vector."""
+        return list(self.planner.values(self.inputs[operand]).tolist())
+
+    def target(self) -> View:
+        return self.planner.scratch(*self.result)

@@ -40,7 +40,7 @@ def _with_barriers(dispatches: Sequence[Dispatch], arena: Arena) -> Iterator[Ste
 
     unordered: list[_Access] = []
     for dispatch in dispatches:
-        accesses = [access(window) for window in dispatch.windows]
+        accesses = [access(window) for window in dispatch.windows.values()]
         barrier = len(unordered) > _MAX_UNORDERED or any(new.conflicts(old) for new in accesses for old in unordered)
         unordered = accesses if barrier else unordered + accesses
         yield Step(dispatch, barrier)

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from vkaccel.errors import UnsupportedError
 from vkaccel.lowering.limits import DeviceLimits
-from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div
-
-Box: TypeAlias = tuple[range, ...]
+from vkaccel.lowering.plan import Dispatch, ceil_div
+from vkaccel.lowering.views import Box
 
 
 class Axis(NamedTuple):
@@ -19,12 +18,8 @@ class Axis(NamedTuple):
 
 def budgets(dispatch: Dispatch, limits: DeviceLimits) -> Iterator[tuple[str, int, int]]:
     """What the dispatch uses of each budget: (name, used, allowed)."""
-    for kind, window in zip(dispatch.kernel.module.bindings, dispatch.windows, strict=True):
-        yield (
-            "buffer range",
-            window.nbytes,
-            limits.max_texels * VECTOR_BYTES if kind == "texels" else limits.max_buffer_range,
-        )
+    for binding, window in dispatch.windows.items():
+        yield "buffer range", window.nbytes, limits.binding_range(dispatch.kernel.module.bindings[binding] == "texels")
     for count, allowed in zip(dispatch.workgroups, limits.max_workgroups, strict=True):
         yield "workgroup count", count, allowed
     yield "loop length", dispatch.loop_trips, limits.max_loop_trips

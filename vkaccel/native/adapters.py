@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from vkaccel.errors import DeviceError, InputError, NoDeviceError
 from vkaccel.lowering.limits import IEEE_FLOATS, ROUND_TO_EVEN, SHUFFLE, DeviceLimits
 from vkaccel.native.api import Handle, Structs, listing, text, vk
 from vkaccel.native.instance import API_VERSION, instance, no_driver
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "cpu", "other"]
-Selector: TypeAlias = int | str | uuid.UUID
 
 _KINDS: dict[int, Kind] = {2: "discrete", 1: "integrated", 3: "virtual", 4: "cpu", 0: "other"}  # best first
 _RANKS = {kind: rank for rank, kind in enumerate(_KINDS.values())}
@@ -27,6 +28,9 @@ class DeviceInfo:
     api_version: str
     memory_bytes: int  # of the largest device-local heap
     subgroup_size: int
+
+
+Selector: TypeAlias = int | str | uuid.UUID | DeviceInfo
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ def ranked(found: Sequence[Adapter]) -> list[Adapter]:
 
 def select(found: Sequence[Adapter], selector: Selector) -> Adapter:
     """Digits are an index if there is such a device, and otherwise part of a name, like "4090"."""
+    if isinstance(selector, DeviceInfo | np.integer):
+        selector = selector.index if isinstance(selector, DeviceInfo) else int(selector)
     if isinstance(selector, bool) or not isinstance(selector, int | str | uuid.UUID):
         raise InputError(f"a device is selected by index, part of its name, or UUID, not by {selector!r}")
     wanted = str(selector).strip().casefold()

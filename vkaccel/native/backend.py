@@ -14,8 +14,8 @@ from vkaccel.native.transfer import Transfers
 class Backend:
     def __init__(self, adapter: Adapter) -> None:
         self.context = Context(adapter)
-        self.allocator = Allocator(self.context)
         self.queue = Queue(self.context)
+        self.allocator = Allocator(self.context, self.queue.reap)
         self.pipelines = Pipelines(self.context)
         self.transfers = Transfers(self.context, self.allocator, self.queue)
         # This holds the queue, and so all that is in flight, until it has ended. It runs at exit too.

@@ -20,7 +20,6 @@ class Binding(NamedTuple):
 class Compute(NamedTuple):
     pipeline: Pipeline
     bindings: Sequence[Binding]
-    push_constants: Sequence[int]
     workgroups: tuple[int, int, int]
 
 
@@ -82,8 +81,10 @@ class Recording:
         )
         sets = vk.ffi.new("VkDescriptorSet[]", len(computes))
         context.check(vk.vkAllocateDescriptorSets(context.handle, info, sets), "allocating descriptor sets")
+        distinct = dict.fromkeys(binding for compute in computes for binding in compute.bindings)
+        descriptors = {binding: self._descriptor(structs, binding) for binding in distinct}
         writes = [
-            {"dstSet": sets[index], "dstBinding": number, "descriptorCount": 1, **self._descriptor(structs, binding)}
+            {"dstSet": sets[index], "dstBinding": number, "descriptorCount": 1, **descriptors[binding]}
             for index, compute in enumerate(computes)
             for number, binding in enumerate(compute.bindings)
         ]
@@ -96,7 +97,7 @@ class Recording:
         buffer = binding.buffer
         span = {"buffer": buffer.block.handle, "offset": buffer.offset + binding.offset, "range": binding.nbytes}
         if binding.kind == "texels":
-            view = self._context.create(self, "BufferView", format=vk.VK_FORMAT_R32G32B32A32_SFLOAT, **span)
+            view = self._context.create(self, "BufferView", format=vk.VK_FORMAT_R32G32B32A32_UINT, **span)
             target = {"pTexelBufferView": structs.array("VkBufferView", [view])}
         else:
             target = {"pBufferInfo": structs.new("VkDescriptorBufferInfo", **span)}
@@ -106,9 +107,6 @@ class Recording:
         layout, point = compute.pipeline.shader.layout, vk.VK_PIPELINE_BIND_POINT_COMPUTE
         vk.vkCmdBindPipeline(self.handle, point, compute.pipeline.handle)
         vk.vkCmdBindDescriptorSets(self.handle, point, layout, 0, 1, [descriptor_set], 0, vk.ffi.NULL)
-        if compute.push_constants:
-            words = vk.ffi.new("uint32_t[]", [word & 0xFFFFFFFF for word in compute.push_constants])
-            vk.vkCmdPushConstants(self.handle, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(words), words)
         vk.vkCmdDispatch(self.handle, *compute.workgroups)
 
     def _copy(self, copy: Copy) -> None:
@@ -119,7 +117,9 @@ class Recording:
     def _barrier(self, barrier: Barrier) -> None:
         before = after = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
         writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
-        accesses = writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
+        accesses = (
+            writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_UNIFORM_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
+        )
         if barrier.for_host:
             after, accesses = after | vk.VK_PIPELINE_STAGE_HOST_BIT, accesses | vk.VK_ACCESS_HOST_READ_BIT
         structs, none = Structs(), vk.ffi.NULL

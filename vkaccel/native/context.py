@@ -10,6 +10,7 @@ from typing import Any
 from vkaccel.errors import DeviceError, DeviceLostError
 from vkaccel.native.adapters import Adapter
 from vkaccel.native.api import Handle, Structs, check, vk
+from vkaccel.native.instance import forked
 
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -43,6 +44,7 @@ class Context:
         extensions = sorted(adapter.extensions & {PORTABILITY_SUBSET})
         info = structs.new(
             "VkDeviceCreateInfo",
+            pNext=structs.new("VkPhysicalDeviceVulkan12Features", uniformBufferStandardLayout=True),  # 1.2 requires it
             queueCreateInfoCount=1,
             pQueueCreateInfos=queue,
             enabledExtensionCount=len(extensions),
@@ -91,7 +93,7 @@ class Context:
 
 def _disown_after_fork() -> None:
     for context in _contexts:
-        context.failure = DeviceError("a Device cannot be used after fork; start workers with the 'spawn' method")
+        context.failure = forked()
 
 
 if hasattr(os, "register_at_fork"):

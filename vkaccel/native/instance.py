@@ -22,7 +22,14 @@ _lock = threading.Lock()
 
 def instance() -> Handle:
     with _lock:
-        return _instance()[0]
+        handle, pid, _ = _instance()
+    if pid != os.getpid():
+        raise forked()
+    return handle
+
+
+def forked() -> DeviceError:
+    return DeviceError("Vulkan cannot be used after fork; start workers with the 'spawn' method")
 
 
 def offered_extensions() -> set[str]:
@@ -31,8 +38,8 @@ def offered_extensions() -> set[str]:
 
 
 @cache
-def _instance() -> tuple[Handle, object]:
-    """The handle, and the callback that must live as long."""
+def _instance() -> tuple[Handle, int, object]:
+    """The handle, the process that made it, and the callback that must live as long."""
     structs = Structs()
     info = structs.new(
         "VkInstanceCreateInfo",
@@ -54,7 +61,7 @@ def _instance() -> tuple[Handle, object]:
     if result in (vk.VK_ERROR_INCOMPATIBLE_DRIVER, vk.VK_ERROR_INITIALIZATION_FAILED):
         raise no_driver()
     check(result, "starting")
-    return handle[0], _listen(handle[0]) if validating else None
+    return handle[0], os.getpid(), _listen(handle[0]) if validating else None
 
 
 def no_driver() -> NoDeviceError:

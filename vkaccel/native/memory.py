@@ -4,7 +4,8 @@ import bisect
 import itertools
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,9 +15,6 @@ from vkaccel.lowering.plan import round_up
 from vkaccel.native import memory_types
 from vkaccel.native.api import Handle, Structs, vk
 from vkaccel.native.context import Context, when_collected
-
-if TYPE_CHECKING:
-    from vkaccel.native.queue import Submission
 
 BLOCK_BYTES = 64 * 2**20
 # The most that Vulkan lets a device ask of a binding's offset or of a flushed range.
@@ -28,7 +26,11 @@ _serial_numbers = itertools.count()
 def _new_buffer(context: Context, owner: object, nbytes: int) -> tuple[Handle, int, int]:
     """A VkBuffer, with the size and the types of memory that it needs."""
     usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
-    usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+    usage |= (
+        vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+        | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+        | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+    )
     handle = context.create(owner, "Buffer", size=nbytes, usage=usage)
     needs = vk.ffi.new("VkMemoryRequirements *")
     vk.vkGetBufferMemoryRequirements(context.handle, handle, needs)
@@ -73,12 +75,25 @@ class Block:
         self._gaps.insert(index, (start, end))
 
 
+class Work(Protocol):
+    def wait(self, timeout: float = ..., spin: bool = ...) -> bool:
+        """Whether the work has ended."""
+
+    def settle(self) -> None:
+        """Returns once all of the work is on the queue."""
+
+
 class Buffer:
     def __init__(self, block: Block, offset: int, nbytes: int) -> None:
         self.block, self.offset, self.nbytes, self.kind = block, offset, nbytes, block.kind
         # Commands recorded for one Buffer serve any other at the same place.
         self.place = (block.serial_number, offset)
-        self.last_use: Submission | None = None
+        self.last_use: Work | None = None
+
+    def settle(self) -> None:
+        """Whatever is submitted after this comes after all earlier uses."""
+        if self.last_use is not None:
+            self.last_use.settle()
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -110,9 +125,17 @@ class Buffer:
         context.check(function(context.handle, 1, span), "synchronizing mapped memory")
 
 
+def _first_fit(blocks: list[Block], nbytes: int) -> Buffer | None:
+    for block in blocks:
+        if (offset := block.take(nbytes)) is not None:
+            return Buffer(block, offset, nbytes)
+    return None
+
+
 class Allocator:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, reap: Callable[[bool], None]) -> None:
+        """`reap` lets go of the memory that ended work holds, after waiting for all work if it is given True."""
+        self._context, self._reap = context, reap
         # A type that one buffer may use serves all buffers of the same usage.
         allowed_bits = _new_buffer(context, Structs(), ALIGNMENT)[2]
         self.domains = memory_types.choose_domains(memory_types.memory_types(context, allowed_bits))
@@ -127,25 +150,34 @@ class Allocator:
             raise OutOfMemoryError(
                 f"cannot allocate {nbytes:,} bytes of {domain} memory; the limit is {most:,} at once"
             )
-        with self._lock:
-            self._take_back()
-            buffer = self._cut(kind, nbytes)
+        usual = round_up(min(BLOCK_BYTES, kind.heap_bytes // 8), ALIGNMENT)
+        if (buffer := self._cut(kind, nbytes, 0)) is None:
+            self._reap(False)
+            try:
+                buffer = self._cut(kind, nbytes, nbytes if nbytes > usual // 2 else usual)
+            except OutOfMemoryError:
+                self._reap(True)
+                self._drop_empty_blocks()
+                buffer = self._cut(kind, nbytes, nbytes)
+        assert buffer is not None
         when_collected(buffer, self._release, buffer.block, buffer.offset, buffer.offset + nbytes)
         return buffer
 
-    def _cut(self, kind: memory_types.MemoryType, nbytes: int) -> Buffer:
-        for block in self._blocks[kind]:
-            if (offset := block.take(nbytes)) is not None:
-                return Buffer(block, offset, nbytes)
-        usual = round_up(min(BLOCK_BYTES, kind.heap_bytes // 8), ALIGNMENT)
-        try:
-            block = Block(self._context, kind, nbytes if nbytes > usual // 2 else usual)
-        except OutOfMemoryError:
-            self._blocks[kind] = [block for block in self._blocks[kind] if not block.empty]
-            block = Block(self._context, kind, nbytes)
-        self._blocks[kind].append(block)
-        block.take(nbytes)
-        return Buffer(block, 0, nbytes)
+    def _cut(self, kind: memory_types.MemoryType, nbytes: int, new_block_bytes: int) -> Buffer | None:
+        """From a block that has room, or else from a new one, unless its size is 0."""
+        with self._lock:
+            self._take_back()
+            buffer = _first_fit(self._blocks[kind], nbytes)
+            if buffer is None and new_block_bytes:
+                self._blocks[kind].append(Block(self._context, kind, new_block_bytes))
+                buffer = _first_fit(self._blocks[kind][-1:], nbytes)
+            return buffer
+
+    def _drop_empty_blocks(self) -> None:
+        with self._lock:
+            self._take_back()
+            for blocks in self._blocks.values():
+                blocks[:] = [block for block in blocks if not block.empty]
 
     def _release(self, block: Block, start: int, end: int) -> None:
         # The garbage collector calls this from anywhere, even from inside `allocate`, so it cannot wait for the lock.

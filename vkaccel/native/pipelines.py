@@ -8,13 +8,11 @@ from vkaccel.native.api import Structs, vk
 from vkaccel.native.context import Context
 from vkaccel.spirv import Module
 
-PUSH_CONSTANT_BYTES = 128  # all that Vulkan guarantees
+_DESCRIPTOR_TYPES = {"parameters": "UNIFORM_BUFFER", "storage": "STORAGE_BUFFER", "texels": "STORAGE_TEXEL_BUFFER"}
 
 
 def descriptor_type(binding: str) -> int:
-    return int(
-        vk.VK_DESCRIPTOR_TYPE_STORAGE_TEXEL_BUFFER if binding == "texels" else vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-    )
+    return int(getattr(vk, f"VK_DESCRIPTOR_TYPE_{_DESCRIPTOR_TYPES[binding]}"))
 
 
 class Shader:
@@ -38,8 +36,6 @@ class Shader:
             "PipelineLayout",
             setLayoutCount=1,
             pSetLayouts=structs.array("VkDescriptorSetLayout", [self.set_layout]),
-            pushConstantRangeCount=1,
-            pPushConstantRanges=structs.new("VkPushConstantRange", stageFlags=stage, size=PUSH_CONSTANT_BYTES),
         )
 
 

@@ -11,6 +11,7 @@ from vkaccel.errors import DeviceError
 from vkaccel.native.api import Handle, Structs, vk
 from vkaccel.native.commands import Recording
 from vkaccel.native.context import Context
+from vkaccel.native.memory import Buffer, Work
 
 # Waking a sleeping thread takes longer than a small graph runs, so a wait starts by spinning.
 SPIN_SECONDS = 200e-6
@@ -77,6 +78,9 @@ class Submission:
         self.release()
         return True
 
+    def settle(self) -> None:
+        pass
+
     def release(self) -> None:
         self._lease = self._held = None
 
@@ -91,27 +95,44 @@ class Queue:
         self._pending: deque[Submission] = deque()
         self._spare_fences: deque[_Fence] = deque()
 
-    def submit(self, batches: Sequence[Batch], held: object) -> Submission:
-        """Submits the batches one after another, with no other thread's in between. `held` lives until they end."""
+    def submit(
+        self, batches: Sequence[Batch], held: object, uses: Sequence[Buffer] = (), whole: Work | None = None
+    ) -> Submission:
+        """Submits the batches one after another, with no other thread's in between. `held` lives until they end.
+
+        They become the last use of the Buffers in `uses`; or the `whole` does, if they are only a part of it.
+        """
         context = self._context
         with self._lock:
             context.ensure_usable()
-            while self._pending and self._pending[0].wait(0):
-                self._pending.popleft()
+            self._forget_ended()
             fence = self._spare_fences.pop() if self._spare_fences else _Fence(context)
             if result := vk.vkResetFences(context.handle, 1, fence.pointer):
                 context.check(result, "resetting a fence")
             submission = Submission(context, _Lease(fence, self._spare_fences), (batches, held))
             try:
-                for batch in batches:
-                    signal = fence.handle if batch is batches[-1] else vk.ffi.NULL
+                for count, batch in enumerate(batches, start=1):
+                    signal = fence.handle if count == len(batches) else vk.ffi.NULL
                     if result := vk.vkQueueSubmit(self._handle, 1, batch.info, signal):
                         context.check(result, "submitting a job")
                 self._pending.append(submission)
+                for buffer in uses:
+                    buffer.last_use = whole or submission
             except BaseException:  # earlier batches may be running, with no fence to say when they end
                 vk.vkQueueWaitIdle(self._handle)
                 raise
             return submission
+
+    def reap(self, wait: bool) -> None:
+        """Lets go of what ended work holds."""
+        if wait:
+            self.drain()
+        with self._lock:
+            self._forget_ended()
+
+    def _forget_ended(self) -> None:
+        while self._pending and self._pending[0].wait(0):
+            self._pending.popleft()
 
     def drain(self) -> None:
         """Waits for all work. It raises nothing, since a lost device has stopped too."""

@@ -41,6 +41,7 @@ class Transfers:
 
     def scatter(self, buffer: Buffer, values: Array, spans: Sequence[tuple[int, int]]) -> None:
         """Deals the bytes of `values` out to (offset, length) spans of a Buffer that is not mapped."""
+        buffer.settle()
         data, done = np.ascontiguousarray(values).reshape(-1).view(np.uint8), 0
         for regions in _in_loads(spans):
             nbytes = regions[-1][0] + regions[-1][2]
@@ -52,6 +53,7 @@ class Transfers:
     def download(self, buffer: Buffer, spec: TensorSpec) -> Array:
         if buffer.kind.cached or buffer.kind == self._allocator.domains["host"]:
             return current_view(buffer, spec).copy()
+        buffer.settle()
         data = np.empty(spec.nbytes, np.uint8)
         for start in range(0, spec.nbytes, STAGING_BYTES):
             part = data[start : start + STAGING_BYTES]

@@ -7,12 +7,13 @@ from typing import Any
 from vkaccel.errors import InputError
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.ir import Graph
-from vkaccel.graph.validate import validate
+from vkaccel.graph.validate import validate, with_subgraphs
 
 
 def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
     """A graph that is valid and ready for lowering."""
-    return drop_dead_operators(validate(graph if constants is None else freeze_inputs(graph, constants)))
+    graph = validate(graph if constants is None else freeze_inputs(graph, constants))
+    return drop_dead_operators(replace(graph, outputs=tuple(dict.fromkeys(graph.outputs))))
 
 
 def freeze_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:
@@ -32,7 +33,7 @@ def drop_dead_operators(graph: Graph) -> Graph:
     needed = {spec.name for spec in graph.outputs}
     live = []
     for operator in reversed(graph.operators):
-        if needed.intersection(operator.outputs):
-            live.append(operator)
-            needed.update(operator.inputs)
+        if operator.stateful or needed.intersection(operator.outputs):
+            live.append(with_subgraphs(operator, drop_dead_operators))
+            needed.update(operator.reads)
     return replace(graph, operators=tuple(reversed(live)))

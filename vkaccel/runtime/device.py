@@ -15,7 +15,7 @@ from vkaccel.graph.dtypes import as_dtype, dtype_for
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.plan import padded
-from vkaccel.native.adapters import DeviceInfo, Selector, adapters, select
+from vkaccel.native.adapters import Adapter, DeviceInfo, Selector, adapters, select
 from vkaccel.native.backend import Backend
 from vkaccel.runtime.resource import Resource
 from vkaccel.runtime.tensor import Tensor
@@ -34,7 +34,7 @@ class Device(Resource[Backend]):
         adapter = select(adapters(), _or_default(selector))
         self.info = adapter.info
         self.limits = _with_forced_kernels(adapter.limits)
-        super().__init__(Backend(adapter))
+        super().__init__(_backend_of(adapter))
         self.memory_domains = tuple(self._open_state().allocator.domains)
         self._children = weakref.WeakSet[Resource[Any]]()
         self._lock = threading.Lock()
@@ -75,8 +75,18 @@ class Device(Resource[Backend]):
         return f"<Device {self.info.index}: {self.info.name}>"
 
 
+_backends = weakref.WeakValueDictionary[DeviceInfo, Backend]()
 _shared: dict[tuple[str, ...], Device] = {}
-_shared_lock = threading.Lock()
+_shared_lock = threading.RLock()
+
+
+def _backend_of(adapter: Adapter) -> Backend:
+    """Devices on one GPU share it, so that a Tensor of one serves a Program of another."""
+    with _shared_lock:
+        backend = _backends.get(adapter.info)
+        if backend is None or backend.context.failure is not None:
+            backend = _backends[adapter.info] = Backend(adapter)
+        return backend
 
 
 def shared_device(device: Device | Selector | None) -> Device:

@@ -1,8 +1,10 @@
 """A graph that is ready to run on a device."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,10 @@ from vkaccel.native.memory import Buffer
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.job import Job
 from vkaccel.runtime.recorder import Recorder
+from vkaccel.runtime.residents import Residents
 from vkaccel.runtime.resource import Resource
 from vkaccel.runtime.slot import Port, Slot
+from vkaccel.runtime.steering import Steering
 from vkaccel.runtime.tensor import Tensor
 
 RING_SLOTS = 4
@@ -28,22 +32,28 @@ _BRIEF_CPU_WORK = 10**6
 
 class _Loaded:
     def __init__(self, backend: Backend, plan: Plan) -> None:
-        self.backend = backend
-        self.recorder = Recorder(backend, plan)
+        self.backend, self.residents = backend, Residents(backend, plan)
+        self.plan = replace(plan, constants={})  # the weights are on the device now
+        self.steered = len(plan.stages) > 1
+        self.variables = [self.residents.buffers[storage] for storage in plan.variables]
         self.lock = threading.Lock()
-        self._ring: deque[Slot] = deque()  # least recently used first
+        self._ring = deque([Slot(backend, plan, Recorder(backend, plan, self.residents))])  # least recently used first
 
     def free_slot(self) -> Slot:
         """When every slot is taken, this waits for the oldest job and moves its outputs out."""
         for slot in self._ring:
-            if slot.job is None:
+            if slot.work is None:
                 break
         else:
-            if len(self._ring) < RING_SLOTS:
-                self._ring.appendleft(Slot(self.backend))
             slot = self._ring[0]
-            if (job := slot.job) is not None:
-                job.result()
+            if len(self._ring) < RING_SLOTS:
+                # Jobs with control flow interleave on the queue, so they cannot share an arena.
+                recorder = Recorder(self.backend, self.plan, self.residents) if self.steered else slot.recorder
+                self._ring.append(slot := Slot(self.backend, self.plan, recorder))
+            elif (job := slot.job()) is not None:
+                job._collect()
+            elif (work := slot.work) is not None:
+                work.wait()
         self._ring.remove(slot)
         self._ring.append(slot)
         return slot
@@ -55,16 +65,25 @@ class Program(Resource[_Loaded]):
     def __init__(self, device: Device, plan: Plan) -> None:
         super().__init__(_Loaded(device._open_state(), plan))
         self.device = device
-        self.inputs = tuple(storage.spec for storage in plan.inputs)
-        self.outputs = tuple(storage.spec for storage in plan.outputs)
-        self._input_storages = {storage.spec.name: storage for storage in plan.inputs}
-        self._output_storages = {storage.spec.name: storage for storage in plan.outputs}
+        self.inputs, self.outputs = tuple(plan.inputs), tuple(plan.outputs)
+        self._input_names, self._output_specs = (
+            {spec.name for spec in self.inputs},
+            {spec.name: spec for spec in self.outputs},
+        )
         self._brief = device.info.kind != "cpu" or sum(dispatch.work for dispatch in plan.dispatches) < _BRIEF_CPU_WORK
         device._adopt(self)
 
-    def run(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Array]:
-        """The outputs by name, in the graph's order, as arrays that the caller owns."""
-        return self.submit(inputs).result()
+    def run(self, inputs: Mapping[str, Any] | None = None, *, timeout: float | None = None) -> dict[str, Array]:
+        """The outputs by name, in the graph's order, as arrays that the caller owns.
+
+        A timeout, which raises TimeoutError, or an interrupt cancels any control flow that is left.
+        """
+        job = self.submit(inputs)
+        try:
+            return job.result(timeout)
+        except BaseException:
+            job.cancel()
+            raise
 
     def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
         """Starts a run. Arrays are copied before this returns; Tensors are bound, and `out` Tensors receive outputs."""
@@ -74,41 +93,70 @@ class Program(Resource[_Loaded]):
         with loaded.lock:
             loaded.backend.context.ensure_usable()
             slot = loaded.free_slot()
-            buffers, uploads, downloads = [], [], []
+            buffers, uploads, downloads, shared = [], [], [], loaded.variables.copy()
             outputs: dict[str, Port | Tensor] = {}
-            for storage, value in zip(self._input_storages.values(), values, strict=True):
+            for spec, value in zip(self.inputs, values, strict=True):
                 if isinstance(value, Buffer):
-                    value.flush()
+                    shared.append(value)
                     buffers.append(value)
                     continue
-                port = slot.port(storage, is_output=False)
+                port = slot.port(spec, is_output=False)
                 port.put(value)
                 buffers.append(port.buffer)
                 if port.copy:
                     uploads.append(port.copy)
-            for name, storage in self._output_storages.items():
+            for name, spec in self._output_specs.items():
                 if out and name in targets:
                     outputs[name] = out[name]
+                    shared.append(targets[name])
                     buffers.append(targets[name])
                     continue
-                port = outputs[name] = slot.port(storage, is_output=True)
+                port = outputs[name] = slot.port(spec, is_output=True)
                 buffers.append(port.buffer)
                 if port.copy:
                     downloads.append(port.copy)
+            for buffer in shared:
+                buffer.settle()
+                buffer.flush()
+            if slot.status is not None:
+                slot.status.clear()
+                buffers.append(slot.status.buffer)
 
-            batches = loaded.recorder.batches(buffers, uploads, downloads)
-            submission = loaded.backend.queue.submit(batches, held=(loaded.recorder, buffers, uploads, downloads))
-            for buffer in buffers:
-                buffer.last_use = submission
-            job = slot.job = Job(submission, slot, outputs, self._brief)
-        return job
+            batches, held = (
+                slot.recorder.batches(buffers, uploads, downloads),
+                (slot.recorder, buffers, uploads, downloads),
+            )
+            if not loaded.steered:
+                return Job(loaded.backend.queue.submit(batches[0], held, shared), slot, outputs, self._brief)
+            assert slot.status is not None
+            steering = Steering(loaded.backend.queue, loaded.plan.stages, batches, slot.status, held, shared)
+            job = Job(steering, slot, outputs, self._brief)
+            if not (targets or loaded.variables):  # once the job is dropped, nothing can tell how it ends
+                weakref.finalize(job, steering.cancel)
+            return job
+
+    def variables(self) -> dict[str, Array]:
+        """The values that the jobs submitted so far leave in the graph's variables, by name."""
+        loaded = self._open_state()
+        pairs = zip(loaded.plan.variables, loaded.variables, strict=True)
+        with loaded.lock:
+            return {
+                storage.spec.name: loaded.backend.transfers.download(buffer, storage.spec) for storage, buffer in pairs
+            }
+
+    def reset_variables(self) -> None:
+        """Gives each variable its initial value, after the jobs submitted so far."""
+        loaded = self._open_state()
+        with loaded.lock:
+            for initial, buffer in zip(loaded.plan.variables.values(), loaded.variables, strict=True):
+                loaded.backend.transfers.upload(buffer, initial)
 
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> list[Array | Buffer]:
         if not (type(inputs) is dict or isinstance(inputs, Mapping)):
             raise InputError(f"inputs are a dict by name, not {type(inputs).__name__}; {_takes(self.inputs)}")
-        if inputs.keys() != self._input_storages.keys():
-            problems = [f"there is no input {name!r}" for name in inputs if name not in self._input_storages]
-            problems += [f"input {name!r} is missing" for name in self._input_storages if name not in inputs]
+        if inputs.keys() != self._input_names:
+            problems = [f"there is no input {name!r}" for name in inputs if name not in self._input_names]
+            problems += [f"input {spec.name!r} is missing" for spec in self.inputs if spec.name not in inputs]
             raise InputError(f"{', '.join(problems)}; {_takes(self.inputs)}")
         values: list[Array | Buffer] = []
         for spec in self.inputs:
@@ -126,26 +174,27 @@ class Program(Resource[_Loaded]):
             raise InputError(f"out is a dict of output names to Tensors, not {type(out).__name__}")
         targets: dict[str, Buffer] = {}
         for name, tensor in out.items():
-            if name not in self._output_storages:
-                raise InputError(f"there is no output {name!r}; the outputs are {list(self._output_storages)}")
+            if name not in self._output_specs:
+                raise InputError(f"there is no output {name!r}; the outputs are {list(self._output_specs)}")
             if not isinstance(tensor, Tensor):
                 raise InputError(f"out[{name!r}] is {type(tensor).__name__}; pass a Tensor from device.empty()")
-            buffer = self._bound(tensor, self._output_storages[name].spec, "output")
+            buffer = self._bound(tensor, self._output_specs[name], "output")
             if any(buffer is other for other in (*inputs, *targets.values())):
                 raise InputError(f"the Tensor for output {name!r} is also an input or another output; give it its own")
             targets[name] = buffer
         return targets
 
     def _bound(self, tensor: Tensor, spec: TensorSpec, role: str) -> Buffer:
-        if tensor.device is not self.device:
+        if tensor.closed:
+            raise InputError(f"the Tensor for {role} {spec.name!r} is closed; make a new one")
+        buffer = tensor._open_state()
+        if buffer.block.context is not self._open_state().backend.context:
             raise InputError(
                 f"the Tensor for {role} {spec.name!r} belongs to another Device; make it on program.device"
             )
         if (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
             raise InputError(f"{role} {spec} was given {tensor}; a Tensor is bound as it is, so it must match")
-        if tensor.closed:
-            raise InputError(f"the Tensor for {role} {spec.name!r} is closed; make a new one")
-        return tensor._open_state()
+        return buffer
 
     def __repr__(self) -> str:
         return f"<Program on {self.device.info.name}: {_listed(self.inputs)} -> {_listed(self.outputs)}>"

@@ -10,6 +10,7 @@ from vkaccel.native.backend import Backend
 from vkaccel.native.commands import Barrier, Binding, Command, Compute, Copy, Recording
 from vkaccel.native.memory import Buffer
 from vkaccel.native.queue import Batch
+from vkaccel.runtime.residents import Residents
 
 # How many sets of bound buffers a Program remembers the commands for.
 CACHED_BINDINGS = 32
@@ -40,23 +41,21 @@ class _Segment(NamedTuple):
 
 
 class Recorder:
-    """Owns a Plan's weights, arena and pipelines. One thread uses it at a time."""
+    """Owns an arena for a Plan. One thread uses it at a time."""
 
-    def __init__(self, backend: Backend, plan: Plan) -> None:
-        backend.context.ensure_usable()
-        self._context, self._ports = backend.context, (*plan.inputs, *plan.outputs)
-        self._pipelines = {dispatch.kernel: backend.pipelines.get(dispatch.kernel) for dispatch in plan.dispatches}
+    def __init__(self, backend: Backend, plan: Plan, residents: Residents) -> None:
+        self._context, self._residents = backend.context, residents
+        self._ports = (*plan.inputs.values(), *plan.outputs.values(), *filter(None, [plan.status]))
         pools = [backend.allocator.allocate(nbytes, "device") for nbytes in plan.arena.pool_sizes]
         self._places = {storage: (pools[pool], offset) for storage, (pool, offset) in plan.arena.places.items()}
-        for storage, values in plan.constants.items():
-            buffer = backend.allocator.allocate(storage.nbytes, "device")
-            backend.transfers.upload(buffer, values)
-            self._places[storage] = (buffer, 0)
-        self._submits = [list(self._segments(steps)) for steps in plan.submits]
-        self._batches = _Recent[list[Batch]]()
+        self._places |= {storage: (buffer, 0) for storage, buffer in residents.buffers.items()}
+        self._stages = [[list(self._segments(steps)) for steps in stage.submits] for stage in plan.stages]
+        self._batches = _Recent[list[list[Batch]]]()
 
-    def batches(self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]) -> list[Batch]:
-        """`buffers` hold the plan's inputs, then its outputs."""
+    def batches(
+        self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]
+    ) -> list[list[Batch]]:
+        """By stage. `buffers` hold the plan's inputs, its outputs, and its status if it has one."""
         key = [buffer.place for buffer in buffers]
         if uploads or downloads:
             key += [buffer.place for copy in (*uploads, *downloads) for buffer in (copy.source, copy.target)]
@@ -64,21 +63,25 @@ class Recorder:
 
     def _segments(self, steps: Sequence[Step]) -> Iterator[_Segment]:
         def ports(step: Step) -> list[Storage]:
-            return [window.storage for window in step.dispatch.windows if window.storage not in self._places]
+            return [w.storage for w in step.dispatch.windows.values() if w.storage not in self._places]
 
         for _, group in groupby(steps, key=lambda step: bool(ports(step))):
             run = tuple(group)
             yield _Segment(run, tuple(dict.fromkeys(port for step in run for port in ports(step))), _Recent())
 
-    def _assemble(self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]) -> list[Batch]:
-        bound = dict(zip(self._ports, buffers, strict=True))
-        submits = [[self._recording(segment, bound) for segment in segments] for segments in self._submits]
-        # Every job starts with a barrier, since jobs share the arena and may feed each other through Tensors.
-        opening: list[Command] = [Barrier(), *uploads, Barrier()] if uploads else [Barrier()]
-        closing: list[Command] = [Barrier(), *downloads] if downloads else []
-        submits[0].insert(0, Recording(self._context, opening))
-        submits[-1].append(Recording(self._context, [*closing, Barrier(for_host=True)]))
-        return [Batch(recordings) for recordings in submits]
+    def _assemble(
+        self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]
+    ) -> list[list[Batch]]:
+        bound, stages = dict(zip(self._ports, buffers, strict=True)), []
+        for stage in self._stages:
+            submits = [[self._recording(segment, bound) for segment in segments] for segments in stage]
+            # Every job starts with a barrier, since jobs share the arena and may feed each other through Tensors.
+            opening: list[Command] = [Barrier(), *uploads] if uploads and stage is self._stages[0] else []
+            closing: list[Command] = [Barrier(), *downloads] if downloads and stage is self._stages[-1] else []
+            submits[0].insert(0, Recording(self._context, [*opening, Barrier()]))
+            submits[-1].append(Recording(self._context, [*closing, Barrier(for_host=True)]))
+            stages.append([Batch(recordings) for recordings in submits])
+        return stages
 
     def _recording(self, segment: _Segment, bound: Mapping[Storage, Buffer]) -> Recording:
         key = tuple(bound[port].place for port in segment.ports)
@@ -88,8 +91,12 @@ class Recorder:
         for dispatch, after_barrier in steps:
             if after_barrier:
                 yield Barrier()
-            bindings = []
-            for kind, window in zip(dispatch.kernel.module.bindings, dispatch.windows, strict=True):
+            kinds = dispatch.kernel.module.bindings
+            bindings = [
+                self._residents.parameters(dispatch) if kind == "parameters" else self._residents.spare(kind)
+                for kind in kinds
+            ]
+            for number, window in dispatch.windows.items():
                 buffer, base = self._places.get(window.storage) or (bound[window.storage], 0)
-                bindings.append(Binding(kind, buffer, base + window.offset, window.nbytes))
-            yield Compute(self._pipelines[dispatch.kernel], bindings, dispatch.push_constants, dispatch.workgroups)
+                bindings[number] = Binding(kinds[number], buffer, base + window.offset, window.nbytes)
+            yield Compute(self._residents.pipelines[dispatch.kernel], bindings, dispatch.workgroups)

@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from vkaccel.graph import dtypes as t
+from vkaccel.graph.rules import RULES
 
 IDENTIFIER = b"TOSA"
 
@@ -27,6 +28,7 @@ DTYPES = {
     11: t.FP8E4M3,
     12: t.FP8E5M2,
 }
+SHAPE_DTYPE = 10
 LATER_DTYPES = dict(enumerate(["FP6E2M3", "FP6E3M2", "FP4E2M1", "FP8UE8M0", "INT64", "MXINT8"], start=13))
 
 _TOSA_1_0 = """
@@ -45,3 +47,11 @@ _TOSA_1_1_DRAFT = """
 """
 # An operator's attribute table has the same number in its union.
 OPERATORS = dict(enumerate((_TOSA_1_0 + _TOSA_1_1_DRAFT).split(), start=1))
+
+
+def attribute_fields(kind: str) -> list[str]:
+    """The fields of an operator's attribute table, by slot."""
+    if kind == "CUSTOM":
+        return ["operator_name", "domain_name", "implementation_attrs"]
+    # A variable is named by its tensor.
+    return list(RULES[kind].attributes) if kind in RULES and not kind.startswith("VARIABLE") else []

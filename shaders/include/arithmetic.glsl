@@ -1,0 +1,165 @@
+// Every scalar operation, written once. Lowering reads the opcodes from this file.
+#include "functions.glsl"
+
+// Those that can reduce a sequence. `_NUMBER` forms ignore a NaN, and the others propagate it.
+const uint OP_FLOAT_ADD = 1;
+const uint OP_FLOAT_MUL = 2;
+const uint OP_FLOAT_MAX = 3;
+const uint OP_FLOAT_MIN = 4;
+const uint OP_FLOAT_MAX_NUMBER = 5;
+const uint OP_FLOAT_MIN_NUMBER = 6;
+const uint OP_INT_ADD = 7;
+const uint OP_INT_MAX = 8;
+const uint OP_INT_MIN = 9;
+const uint OP_WIDE_ADD = 10;
+const uint OP_WIDE_MAX = 11;
+
+const uint OP_FLOAT_SUB = 12;
+const uint OP_FLOAT_DIV = 13;
+const uint OP_FLOAT_EQUAL = 14;
+const uint OP_FLOAT_GREATER = 15;
+const uint OP_FLOAT_GREATER_EQUAL = 16;
+const uint OP_INT_SUB = 17;
+const uint OP_INT_MUL = 18;
+const uint OP_INT_DIV = 19;
+const uint OP_INT_EQUAL = 20;
+const uint OP_INT_GREATER = 21;
+const uint OP_INT_GREATER_EQUAL = 22;
+const uint OP_AND = 23;
+const uint OP_OR = 24;
+const uint OP_XOR = 25;
+const uint OP_SHIFT_LEFT = 26;
+const uint OP_SHIFT_RIGHT = 27;
+const uint OP_SHIFT_RIGHT_SIGNED = 28;
+const uint OP_CLZ = 29;
+const uint OP_SELECT = 30;
+const uint OP_SCALE = 31;
+const uint OP_SCALE_DOUBLE_ROUND = 32;
+const uint OP_TO_INT = 33;
+const uint OP_TO_FLOAT = 34;
+const uint OP_TO_FLOAT_ODD = 35;
+const uint OP_CEIL = 36;
+const uint OP_FLOOR = 37;
+const uint OP_RECIPROCAL = 38;
+const uint OP_RSQRT = 39;
+const uint OP_EXP = 40;
+const uint OP_LOG = 41;
+const uint OP_POW = 42;
+const uint OP_SIN = 43;
+const uint OP_COS = 44;
+const uint OP_TANH = 45;
+const uint OP_SIGMOID = 46;
+const uint OP_ERF = 47;
+
+Quad wide_add(Quad a, Quad b) {
+    uvec4 low = a.low + b.low;
+    return Quad(low, a.high + b.high + uvec4(lessThan(low, a.low)));
+}
+
+// `a` where it wins or is the NaN that is wanted, else `b`. A comparison with a NaN is false.
+Quad float_extreme(Quad a, Quad b, bvec4 a_wins, bool propagate) {
+    return choose(is_nan(propagate ? a.low : b.low), a, choose(a_wins, a, b));
+}
+
+Quad combine(uint opcode, Quad a, Quad b) {
+    vec4 x = F(a.low), y = F(b.low);
+    switch (opcode) {
+    case OP_FLOAT_ADD: return quad(x + y);
+    case OP_FLOAT_MUL: return quad(x * y);
+    case OP_FLOAT_MAX:
+    case OP_FLOAT_MAX_NUMBER: return float_extreme(a, b, greaterThanEqual(x, y), opcode == OP_FLOAT_MAX);
+    case OP_FLOAT_MIN:
+    case OP_FLOAT_MIN_NUMBER: return float_extreme(a, b, lessThan(x, y), opcode == OP_FLOAT_MIN);
+    case OP_INT_ADD: return quad(a.low + b.low);
+    case OP_INT_MAX: return quad(max(ivec4(a.low), ivec4(b.low)));
+    case OP_INT_MIN: return quad(min(ivec4(a.low), ivec4(b.low)));
+    case OP_WIDE_ADD: return wide_add(a, b);
+    default: return choose(mix(greaterThan(ivec4(a.high), ivec4(b.high)), greaterThan(a.low, b.low), equal(a.high, b.high)), a, b);
+    }
+}
+
+// Each of the four becomes the combination of them all.
+Quad combine_lanes(uint opcode, Quad a) {
+    a = combine(opcode, a, Quad(a.low.zwxy, a.high.zwxy));
+    return combine(opcode, a, Quad(a.low.yxwz, a.high.yxwz));
+}
+
+// sum + a * b. `addition` is the opcode that adds such sums; a wide sum still takes products of 32 bits.
+Quad multiply_add(uint addition, uvec4 a, uvec4 b, Quad sum) {
+    if (addition == OP_FLOAT_ADD) return Quad(BITS(float_multiply_add(F(a), F(b), F(sum.low))), sum.high);
+    return addition == OP_INT_ADD ? Quad(sum.low + a * b, sum.high) : wide_add(sum, quad(a * b));
+}
+
+// Fills in the high half that multiply_add leaves alone in a sum of 32 bits.
+Quad as_sum(uint addition, Quad sum) {
+    return addition == OP_WIDE_ADD ? sum : quad(sum.low);
+}
+
+// (value * multiplier + half) >> shift in 64 bits, where half rounds to nearest: TOSA's apply_scale.
+Quad scale(Quad value, Quad multiplier, uvec4 shift, bool double_round) {
+    Quad product;
+    umulExtended(value.low, multiplier.low, product.high, product.low);
+    product.high += value.high * multiplier.low + value.low * multiplier.high;
+    bvec4 far = greaterThan(shift, uvec4(31));
+    if (double_round) product = wide_add(product, quad(mix(uvec4(0), value.high << 31 | 1 << 30, far)));
+    uvec4 half_bit = mix(uvec4(1) << (shift - 1 & 31), uvec4(0), equal(shift, uvec4(0)));
+    product = wide_add(product, choose(greaterThan(shift, uvec4(32)), Quad(uvec4(0), half_bit), Quad(half_bit, uvec4(0))));
+    shift &= 31;
+    return quad(mix(product.low >> shift | product.high << 1 << 31 - shift, uvec4(ivec4(product.high) >> shift), far));
+}
+
+// Rounds to nearest even, and saturates. NaN gives 0.
+ivec4 to_int(vec4 x) {
+    ivec4 rounded = ivec4(roundEven(clamp(x, -2147483648.0, 2147483520.0)));
+    return mix(mix(rounded, ivec4(0x7FFFFFFF), greaterThan(x, vec4(2147483520.0))), ivec4(0), is_nan(BITS(x)));
+}
+
+// An FP32 that rounds to a narrower float just as the integer itself would. Rounding it twice could be off by one.
+vec4 to_float_odd(ivec4 n) {
+    ivec4 sticky = n & ~0xFF | min(n & 0xFF, 1) << 8;
+    return vec4(mix(n, sticky, greaterThan(uvec4(abs(n)), uvec4(1 << 24))));
+}
+
+Quad apply(uint opcode, Quad a, Quad b, Quad c) {
+    vec4 x = F(a.low), y = F(b.low);
+    ivec4 i = ivec4(a.low), j = ivec4(b.low);
+    switch (opcode) {
+    case OP_FLOAT_SUB: return quad(x - y);
+    case OP_FLOAT_DIV: return quad(x / y);
+    case OP_FLOAT_EQUAL: return quad(equal(x, y));
+    case OP_FLOAT_GREATER: return quad(greaterThan(x, y));
+    case OP_FLOAT_GREATER_EQUAL: return quad(greaterThanEqual(x, y));
+    case OP_INT_SUB: return quad(i - j);
+    case OP_INT_MUL: return quad(i * j);
+    case OP_INT_DIV: return quad(i / mix(j, ivec4(1), equal(j, ivec4(0))));
+    case OP_INT_EQUAL: return quad(equal(i, j));
+    case OP_INT_GREATER: return quad(greaterThan(i, j));
+    case OP_INT_GREATER_EQUAL: return quad(greaterThanEqual(i, j));
+    case OP_AND: return quad(i & j);
+    case OP_OR: return quad(i | j);
+    case OP_XOR: return quad(i ^ j);
+    case OP_SHIFT_LEFT: return quad(i << (j & 31));
+    case OP_SHIFT_RIGHT: return quad(a.low >> (j & 31));
+    case OP_SHIFT_RIGHT_SIGNED: return quad(i >> (j & 31));
+    case OP_CLZ: return quad(31 - findMSB(a.low));
+    case OP_SELECT: return choose(bvec4(i), b, c);
+    case OP_SCALE:
+    case OP_SCALE_DOUBLE_ROUND: return scale(a, b, c.low, opcode == OP_SCALE_DOUBLE_ROUND);
+    case OP_TO_INT: return quad(to_int(x));
+    case OP_TO_FLOAT: return quad(vec4(i));
+    case OP_TO_FLOAT_ODD: return quad(to_float_odd(i));
+    case OP_CEIL: return quad(with_sign(ceil(x), x));
+    case OP_FLOOR: return quad(with_sign(floor(x), x));
+    case OP_RECIPROCAL: return quad(1.0 / x);
+    case OP_RSQRT: return quad(inversesqrt(x));
+    case OP_EXP: return quad(exponential(x));
+    case OP_LOG: return quad(logarithm(x));
+    case OP_POW: return quad(power(x, y));
+    case OP_SIN:
+    case OP_COS: return quad(BITS(turned_sine(x, uint(opcode == OP_COS))) ^ (opcode == OP_SIN ? a.low & SIGN : uvec4(0)));
+    case OP_TANH: return quad(hyperbolic_tangent(x));
+    case OP_SIGMOID: return quad(sigmoid(x));
+    case OP_ERF: return quad(error_function(x));
+    default: return combine(opcode, a, b);
+    }
+}

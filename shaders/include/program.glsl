@@ -1,0 +1,59 @@
+// A micro-program in specialization constants, which the driver folds to straight code. It is the whole of an elementwise
+// kernel, and the epilogue of the others.
+//
+// A step's bytes are, from the low one up: an opcode and three operand registers. The registers are the kernel's own
+// result, then the sources, then the immediates, then one for the result of each step.
+#include "arithmetic.glsl"
+
+const uint OP_ROUND = 62;   // rounds a to the type whose code is in place of b
+const uint OP_LOOKUP = 63;  // element a of the source TABLE
+
+const uint MAX_STEPS = 24;
+const uint FIRST_IMMEDIATE = 1 + MAX_SOURCES, FIRST_RESULT = FIRST_IMMEDIATE + MAX_IMMEDIATES;
+
+layout(constant_id = 14) const uint FIRST_OPERAND = 0;  // earlier sources are the kernel's own
+layout(constant_id = 15) const uint OPERANDS = 0;
+layout(constant_id = 16) const uint IMMEDIATES = 0;
+layout(constant_id = 17) const uint STEPS = 0;
+layout(constant_id = 18) const uint RESULT = 0;  // the register that is stored
+const uint TABLE = MAX_SOURCES - 1;
+
+#define STEP_CONSTANT(n) layout(constant_id = 20 + n) const uint STEP_##n = 0;
+#define EACH_STEP(apply)                                                                                          \
+    apply(0) apply(1) apply(2) apply(3) apply(4) apply(5) apply(6) apply(7) apply(8) apply(9) apply(10) apply(11) \
+    apply(12) apply(13) apply(14) apply(15) apply(16) apply(17) apply(18) apply(19) apply(20) apply(21) apply(22) apply(23)
+EACH_STEP(STEP_CONSTANT)
+
+uint step_at(uint number) {
+#define STEP_CASE(n) if (number == n) return STEP_##n;
+    EACH_STEP(STEP_CASE)
+    return 0;
+}
+
+// Runs the program on one run of a row, and stores what it gives.
+void finish(uint row, int position, Run own) {
+    Run operands[MAX_SOURCES];
+    UNROLLED(i, OPERANDS) operands[i] = load_from_row(FIRST_OPERAND + i, row_start(FIRST_OPERAND + i, row), position);
+
+    Run results;
+    UNROLLED(q, QUADS) {
+        Quad registers[FIRST_RESULT + MAX_STEPS];
+        registers[0] = own.quads[q];
+        UNROLLED(i, OPERANDS) registers[1 + i] = operands[i].quads[q];
+        UNROLLED(i, IMMEDIATES) registers[FIRST_IMMEDIATE + i] = quad(uvec4(immediates[i]));
+        UNROLLED(number, STEPS) {
+            uvec4 fields = uvec4(step_at(number)) >> LANE * 8 & 0xFF;
+            Quad a = registers[fields.y], result;
+            if (fields.x == OP_ROUND) {
+                result = quad(decode(fields.z, encode(fields.z, a.low)));
+            } else if (fields.x == OP_LOOKUP) {
+                result = load_elements(TABLE, offsets[TABLE] + ivec4(a.low));
+            } else {
+                result = apply(fields.x, a, registers[fields.z], registers[fields.w]);
+            }
+            registers[FIRST_RESULT + number] = result;
+        }
+        results.quads[q] = registers[RESULT];
+    }
+    store(row_start(TARGET, row), position, results);
+}

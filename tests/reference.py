@@ -1,0 +1,64 @@
+"""The TOSA reference model, as an oracle."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from vkaccel.graph import dtypes
+
+
+def tool(relative):
+    """A file inside tosa-tools. Its programs start far sooner than the scripts that wrap them."""
+    return Path(importlib.util.find_spec("tosa_tools").submodule_search_locations[0]) / relative
+
+
+def run_reference_model(description, precise=False):
+    command = [tool("bin/tosa_reference_model"), "--operator_fbs", tool("bin/tosa.fbs"), "--test_desc", description]
+    command += ["--tosa_level", "EIGHTK", f"--precise_mode={int(precise)}"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    if done.returncode:
+        raise RuntimeError(f"the reference model ended with {done.returncode}: {(done.stderr + done.stdout)[-1000:]}")
+
+
+def save(path, array):
+    """In the dtypes that TOSA's tools expect."""
+    if array.dtype == dtypes.INT4:
+        array = array.astype(np.int8)
+    np.save(path, array.view(np.uint8) if array.dtype == dtypes.FP8E5M2 else array)
+
+
+def load(path, dtype):
+    array = np.load(path)
+    if array.dtype.kind == "V" or dtype == dtypes.FP8E5M2 and array.itemsize == 1:
+        return array.view(dtype)
+    return array.astype(dtype) if dtype == dtypes.INT4 else array
+
+
+def reference(model, inputs, outputs, precise=False):
+    """The reference model's results for a Graph or a file. `precise` gives floats in float64."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if isinstance(model, Path):
+            (folder / "model.tosa").symlink_to(model)
+        else:
+            model.save(folder / "model.tosa")
+        for index, values in enumerate(inputs.values()):
+            save(folder / f"in{index}.npy", values)
+        description = {
+            "tosa_file": "model.tosa",
+            "ifm_name": list(inputs),
+            "ifm_file": [f"in{index}.npy" for index in range(len(inputs))],
+            "ofm_name": [spec.name for spec in outputs],
+            "ofm_file": [f"out{index}.npy" for index in range(len(outputs))],
+        }
+        (folder / "desc.json").write_text(json.dumps(description))
+        run_reference_model(folder / "desc.json", precise)
+        return {
+            spec.name: load(folder / f"out{index}.npy", spec.dtype).reshape(spec.shape)
+            for index, spec in enumerate(outputs)
+        }

@@ -1,0 +1,151 @@
+"""Convolutions on the matrix-multiply core, which reads each patch of the input in place."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from vkaccel.errors import UnsupportedError
+from vkaccel.graph.dtypes import INT48
+from vkaccel.lowering.copying import padded, reshaped, with_contiguous_rows
+from vkaccel.lowering.elementwise import evaluate
+from vkaccel.lowering.formula import Formula, views_in, with_views
+from vkaccel.lowering.launch import Operand, divisor
+from vkaccel.lowering.matmul import Loader, multiply, multiply_matrices, panels
+from vkaccel.lowering.matmul_tiling import Product, choose_tiling
+from vkaccel.lowering.plan import ceil_div, round_up
+from vkaccel.lowering.planner import Node, Planner
+from vkaccel.lowering.sums import Slide, slides, with_bias, zero_points
+from vkaccel.lowering.views import Box, View
+
+
+@dataclass(frozen=True)
+class _Patches:
+    image: View  # with x and the channels as one axis
+    slides: list[Slide]  # the last counts elements, and its taps are segments
+    segment_length: int
+    k_grain: int  # the elements in a load
+    whole_loads: bool
+
+    @property
+    def segment(self) -> int:
+        return round_up(self.segment_length, self.k_grain)
+
+    def loader(self, matrices: range, rows: Box, ks: range) -> Loader:
+        images, *outputs = rows
+        *taps, within = _enclosing_box(ks, (*(slide.taps for slide in self.slides), self.segment))
+        reach = [slide.reach(*spans) for slide, *spans in zip(self.slides, outputs, taps, strict=True)]
+        reach[-1] = self.slides[-1].reach(outputs[-1], taps[-1], within)
+        corner = self.image.along(0, images).transposed(())
+        x, pitches = self.slides[-1], self.image.strides[1:]
+        steps = [self.k_grain, *self.image.strides[:-1], x.origin, x.stride, x.dilation]
+        parameters = {
+            "lhs_row_stride": self.image.strides[0],
+            "axes": [
+                slide.parameters(span, range(slide.taps), pitch)
+                for slide, span, pitch in zip(self.slides, outputs, pitches, strict=True)
+            ],
+            "segment": divisor(self.segment),
+            "segment_length": self.segment_length,
+            "first_k": ks.start,
+        }
+        constants = {"AXES": len(self.slides), "WHOLE_LOADS": self.whole_loads}
+        return Loader(Operand(corner, self.image.part((images, *reach)), steps), constants, parameters)
+
+
+def _enclosing_box(span: range, shape: tuple[int, ...]) -> Box:
+    """Round a range of the elements of an array."""
+    box, split = [], False
+    for first, last, size in zip(*(np.unravel_index(span[i], shape) for i in (0, -1)), shape, strict=True):
+        box.append(range(size) if split else range(first, last + 1))
+        split |= bool(first != last)
+    return tuple(box)
+
+
+def lower_convolution(node: Node) -> View:
+    target, (x, weights, *_) = node.target(), node.inputs
+    _convolve(
+        node.planner, x, weights, slides(node, weights.shape[1:-1]), zero_points(node, 3, 4), target, with_bias(node)
+    )
+    return target
+
+
+def lower_transpose_convolution(node: Node) -> View:
+    """The results that lie a stride apart use the same taps, so each such grid is an ordinary convolution."""
+    planner, target, formula, (x, weights, *_) = node.planner, node.target(), with_bias(node), node.inputs
+    x = with_contiguous_rows(planner, x)
+    axes = list(
+        zip(
+            weights.shape[1:3],
+            node.attribute("stride"),
+            node.attribute("out_pad")[::2],
+            x.shape[1:3],
+            target.shape[1:3],
+            strict=True,
+        )
+    )
+    if any(taps < stride for taps, stride, *_ in axes):  # some results have no taps, and only the bias
+        evaluate(planner, formula, target)
+
+    def phases(taps: int, stride: int, pad: int, size: int, outputs: int) -> list[tuple[range, range, Slide]]:
+        found = []
+        for phase in range(min(taps, stride)):
+            used, first = range(phase, taps, stride)[::-1], ceil_div(-pad - phase, stride)
+            if results := range(pad + phase + first * stride, outputs, stride):
+                found.append((used, results, Slide(len(used), 1, 1, first - len(used) + 1, size)))
+        return found
+
+    for down, across in product(*(phases(*axis) for axis in axes)):
+        (*taps,), (*results,), (*geometry,) = zip(down, across, strict=True)
+        box = (range(target.shape[0]), *results, range(target.shape[3]))
+        kernel = weights.part((range(weights.shape[0]), *taps, range(weights.shape[3])))
+        grid = with_views(formula, lambda view, box=box: view.part(box))
+        _convolve(planner, x, kernel, geometry, zero_points(node, 3, 4), target.part(box), grid)
+    return target
+
+
+def _convolve(
+    planner: Planner,
+    x: View,
+    weights: View,
+    geometry: list[Slide],
+    zeros: tuple[int, ...],
+    target: View,
+    formula: Formula,
+) -> None:
+    features, channels, pixels = target.shape[-1], x.shape[-1], target.size // target.shape[-1]
+    pointwise = x.shape[:-1] == target.shape[:-1] and all(
+        slide[:2] == (1, 1) and slide.origin == 0 for slide in geometry
+    )
+    flat = {view: view.reshaped((1, pixels, features)) for view in (target, *views_in(formula))}
+    if pointwise and all(flat.values()):
+        a, b = reshaped(planner, x, (1, pixels, channels)), reshaped(planner, weights, (1, features, channels))
+        flat_formula = with_views(formula, lambda view: reshaped(planner, view, (1, pixels, features)))
+        multiply_matrices(
+            planner, a, b.transposed((0, 2, 1)), zeros, reshaped(planner, target, (1, pixels, features)), flat_formula
+        )
+        return
+
+    # Without dilation, the taps along x lie side by side, and make one segment.
+    *outer, last = geometry
+    joined = last.taps if last.dilation == 1 else 1
+    along_x = Slide(last.taps // joined, *(channels * count for count in last[1:]))
+    if (
+        -along_x.origin + along_x.size + (target.shape[-2] * last.stride + last.taps * last.dilation) * channels
+        >= 2**32
+    ):
+        raise UnsupportedError("a padded row of the input has more than 2**31 elements; use less padding")
+    length, segments = joined * channels, weights.size // (features * joined * channels)
+    sizes = Product(1, pixels, features, segments * round_up(length, 4))
+    tiling = choose_tiling(sizes, planner.limits, planner.strict, target.dtype == INT48, length)
+    image = with_contiguous_rows(planner, reshaped(planner, x, (*x.shape[:-2], x.shape[-2] * channels)))
+    patches = _Patches(image, [*outer, along_x], length, tiling.load, whole_loads=channels % tiling.load == 0)
+
+    rows = padded(
+        planner,
+        reshaped(planner, weights, (features, segments, length)),
+        [(0, 0), (0, 0), (0, patches.segment - length)],
+    )
+    rhs = reshaped(planner, rows, (1, features, segments * patches.segment)).transposed((0, 2, 1))
+    batched = with_views(formula, lambda view: view.with_axis(0))
+    multiply(planner, tiling, patches, panels(planner, rhs, tiling, pays=True), zeros, target.with_axis(0), batched)

@@ -1,0 +1,187 @@
+"""Copies between views: on the host for constants, else with identity.comp, move.comp or transpose.comp."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vkaccel.graph.dtypes import INT32, INT48, UINT8, UINT16, Shape
+from vkaccel.lowering.launch import Launch, Operand, divisor
+from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Window, ceil_div, round_up
+from vkaccel.lowering.planner import WORK_PER_BYTE, Planner
+from vkaccel.lowering.split import Axis
+from vkaccel.lowering.views import Box, View, merged
+
+_STATUS_BINDING = 10
+_BIT_TYPES = {1: UINT8, 2: UINT16, 4: INT32, 8: INT48}
+# Cuts at multiples of this keep the runs of any type aligned.
+ALIGNED_CUTS = (64, 1)
+
+
+def as_bits(view: View) -> View:
+    """Moving bits, not values, keeps NaN payloads and subnormals."""
+    return view._replace(dtype=_BIT_TYPES[view.dtype.itemsize])
+
+
+def axes_of(shape: Shape) -> list[Axis]:
+    return [Axis(size, ALIGNED_CUTS if axis == len(shape) - 1 else (1,)) for axis, size in enumerate(shape)]
+
+
+def dense(planner: Planner, view: View) -> View:
+    """The view itself if its elements lie in order, and otherwise a copy."""
+    if view.dense:
+        return view
+    name = view.storage.spec.name
+    if planner.is_constant(view):
+        return planner.derived(view, name, lambda: planner.values(view))
+    return copied(planner, view)
+
+
+def copied(planner: Planner, view: View) -> View:
+    target = planner.scratch(view.storage.spec.name, view.shape, view.dtype)
+    copy(planner, view, target)
+    return target
+
+
+def reshaped(planner: Planner, view: View, shape: Shape) -> View:
+    result = view.reshaped(shape) or dense(planner, view).reshaped(shape)
+    assert result is not None
+    return result
+
+
+def with_contiguous_rows(planner: Planner, view: View) -> View:
+    return view if view.shape[-1] == 1 or view.strides[-1] == 1 else dense(planner, view)
+
+
+def padded(planner: Planner, view: View, widths: Sequence[tuple[int, int]], fill: Any = 0) -> View:
+    """`widths` are the elements to add before and after each axis."""
+    if not any(map(any, widths)):
+        return view
+    name, source = view.storage.spec.name, as_bits(view)
+    bits = int(np.array(fill, view.dtype).view(source.dtype))
+    if planner.is_constant(view):
+        key = (view, tuple(widths), bits)
+        return planner.derived(
+            key, name, lambda: np.pad(planner.values(source), widths, constant_values=bits).view(view.dtype)
+        )
+
+    spread = source.part(
+        [range(-before, size + after) for size, (before, after) in zip(view.shape, widths, strict=True)]
+    )
+    result = planner.scratch(name, spread.shape, view.dtype)
+    # The axes after the last padded one join it, if they lie in order.
+    last = max(axis for axis, width in enumerate(widths) if any(width))
+    inner = source.transposed(range(last + 1, len(view.shape))).size
+    shape, insides = (
+        spread.shape,
+        [range(before, before + size) for size, (before, _) in zip(view.shape, widths, strict=True)],
+    )
+    if joined := spread.reshaped((*shape[:last], shape[last] * inner)):
+        spread, insides = joined, [*insides[:last], range(insides[last].start * inner, insides[last].stop * inner)]
+    target = reshaped(planner, as_bits(result), spread.shape)
+
+    def build(box: Box) -> Dispatch:
+        needed = [
+            range(max(span.start, inside.start), max(min(span.stop, inside.stop), span.start + 1, inside.start + 1))
+            for span, inside in zip(box, insides, strict=True)
+        ]
+        launch = Launch(planner, target.part(box), [Operand(spread.part(box), spread.part(needed))], rows="kept")
+        before = [inside.start - span.start for span, inside in zip(box, insides, strict=True)]
+        return move(
+            launch,
+            target.part(box),
+            planner,
+            {"PADDED": True},
+            {"before": before, "inside": list(map(len, insides)), "fill": bits},
+        )
+
+    planner.emit(axes_of(target.shape), build)
+    return result
+
+
+def copy(planner: Planner, source: View, target: View) -> None:
+    source, target = merged([as_bits(source), as_bits(target)])
+    if all(view.dense and view.nbytes == view.storage.spec.nbytes for view in (source, target)):
+        _copy_whole(planner, source, target)
+        return
+    block = VECTOR_BYTES // source.dtype.itemsize
+    lines = [axis for axis, stride in enumerate(source.strides[:-1]) if stride == 1 and source.shape[axis] >= block]
+    if lines and block >= 4 and target.strides[-1] == 1 and target.shape[-1] >= block and abs(source.strides[-1]) > 1:
+        _transpose(planner, source, target, lines[0], block)
+        return
+
+    def build(box: Box) -> Dispatch:
+        return move(
+            Launch(planner, target.part(box), [source.part(box)], rows="free"), target.part(box), planner, {}, {}
+        )
+
+    planner.emit(axes_of(target.shape), build)
+
+
+def move(
+    launch: Launch,
+    target: View,
+    planner: Planner,
+    constants: dict[str, int],
+    parameters: dict[str, Any],
+    status: Window | None = None,
+) -> Dispatch:
+    """A binding that may be written cannot share the spare one, so without a status the target stands in."""
+    windows = {_STATUS_BINDING: status or planner.window(target.transposed(()), written=True)}
+    parameters = {"runs": divisor(launch.runs), **parameters}
+    return launch.items(
+        "move", launch.rows * launch.runs, constants, parameters, texels=launch.loads_vectors, windows=windows
+    )
+
+
+def _copy_whole(planner: Planner, source: View, target: View) -> None:
+    count = ceil_div(source.nbytes, VECTOR_BYTES)
+    width = min(256, planner.limits.max_invocations, planner.limits.max_workgroup_size[0], count)
+    vectors = min(4, ceil_div(count, width))
+    kernel = planner.kernel("identity", {"COUNT": ceil_div(source.nbytes, 4), "WIDTH": width, "VECTORS": vectors})
+
+    def build(box: Box) -> Dispatch:
+        (span,) = box
+        to, origin = (
+            planner.window(
+                View(view.storage, UINT8, (len(span) * VECTOR_BYTES,), (1,), span.start * VECTOR_BYTES),
+                written=view is target,
+            )
+            for view in (target, source)
+        )
+        bases = {"source_base": origin.offset // VECTOR_BYTES, "target_base": to.offset // VECTOR_BYTES}
+        workgroups, work = ceil_div(len(span), width * vectors), 2 * len(span) * VECTOR_BYTES * WORK_PER_BYTE
+        return Dispatch(
+            kernel, {1: to, 2: origin}, {"first": span.start, "end": span.stop, **bases}, (workgroups, 1, 1), 0, work
+        )
+
+    planner.emit([Axis(count, (width * vectors,))], build)
+
+
+def _transpose(planner: Planner, source: View, target: View, line_axis: int, block: int) -> None:
+    if block > 4 and any(move * target.dtype.itemsize % 4 for move in (target.offset, *target.strides[:-1])):
+        # Stores that share a word need atomics, and a second copy costs less than those.
+        roomy = planner.scratch(
+            target.storage.spec.name, (*target.shape[:-1], round_up(target.shape[-1], block)), target.dtype
+        )
+        _transpose(planner, source, roomy.along(-1, range(target.shape[-1])), line_axis, block)
+        copy(planner, roomy.along(-1, range(target.shape[-1])), target)
+        return
+    others = [axis for axis in range(len(target.shape)) if axis != line_axis]
+
+    def build(box: Box) -> Dispatch:
+        origin, to = source.part(box), target.part(box)
+        sources = [Operand(origin.transposed(others), origin, [origin.strides[-1], block])]
+        launch = Launch(planner, Operand(to.transposed(others), to, [to.strides[line_axis]]), sources, run=block)
+        blocks = ceil_div(to.shape[line_axis], block), launch.runs
+        tiles = [ceil_div(count, 16) for count in blocks]
+        tile = [ceil_div(count, parts) for count, parts in zip(blocks, tiles, strict=True)]
+        names = ("tile_down", "tile_across", "tiles_down", "tiles_across")
+        parameters: dict[str, Any] = dict(zip(names, map(divisor, (*tile, *tiles)), strict=True))
+        parameters |= {"lines": to.shape[line_axis], "line_stride": to.strides[line_axis]}
+        count = launch.rows * tile[0] * tile[1] * tiles[0] * tiles[1]
+        return launch.items("transpose", count, {}, parameters, work=2 * to.nbytes * WORK_PER_BYTE)
+
+    planner.emit(
+        [Axis(size, (1,) if axis in others[:-1] else ALIGNED_CUTS) for axis, size in enumerate(target.shape)], build
+    )

@@ -1,0 +1,185 @@
+"""Elementwise operators as formulas, and map.comp, which evaluates one."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from vkaccel.graph.dtypes import BOOL, FLOATS, FP32, INT8, INT32, INT48, DType, unsigned
+from vkaccel.lowering.copying import axes_of, dense
+from vkaccel.lowering.formula import Formula, Number, Step, compiled, number, rounded, step
+from vkaccel.lowering.launch import Launch, divisor
+from vkaccel.lowering.plan import Dispatch
+from vkaccel.lowering.planner import Node, Planner
+from vkaccel.lowering.views import Box, View, merged
+
+Rule: TypeAlias = Callable[[Node, Sequence[Formula]], Formula]  # given the formulas of the node's operands
+
+_SIGN = 1 << 31
+
+
+def evaluate(planner: Planner, formula: Formula, target: View) -> None:
+    program = compiled(formula, target.dtype)
+    target, *operands = merged([target, *program.operands])
+    program = program._replace(operands=tuple(operands))
+
+    def build(box: Box) -> Dispatch:
+        launch = Launch(planner, target.part(box), (), program.with_views(lambda view: view.part(box)), rows="free")
+        texels = launch.loads_vectors and program.table is None
+        return launch.items("map", launch.rows * launch.runs, {}, {"runs": divisor(launch.runs)}, texels=texels)
+
+    planner.emit(axes_of(target.shape), build)
+
+
+def operand(planner: Planner, view: View, shape: tuple[int, ...]) -> Formula:
+    """A tensor, broadcast to `shape`."""
+    if view.size == 1 and view.dtype != INT48 and planner.is_constant(view):
+        return number(planner.values(view).item(), view.dtype)
+    return view.broadcast(shape)
+
+
+def lower_elementwise(node: Node) -> View:
+    target = node.target()
+    operands = [operand(node.planner, view, target.shape) for view in node.inputs]
+    evaluate(node.planner, FORMULAS[node.operator.kind](node, operands), target)
+    return target
+
+
+def extreme(which: str, dtype: DType, nan_mode: str) -> str:
+    """The opcode for "MAX" or "MIN"."""
+    return f"INT_{which}" if dtype not in FLOATS else f"FLOAT_{which}" + "_NUMBER" * (nan_mode == "IGNORE")
+
+
+def clamped(x: Formula, low: float, high: float, dtype: DType = INT32, nan_mode: str = "PROPAGATE") -> Formula:
+    floored = step(extreme("MAX", dtype, nan_mode), x, number(low, dtype))
+    return step(extreme("MIN", dtype, nan_mode), floored, number(high, dtype))
+
+
+def saturated(x: Formula, dtype: DType) -> Formula:
+    return clamped(x, np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.itemsize < 4 else x
+
+
+def _exact(opcode: str) -> Rule:
+    return lambda node, operands: step(opcode, *operands)
+
+
+def _rounding(opcode: str) -> Rule:
+    return lambda node, operands: rounded(step(opcode, *operands), node.result.dtype)
+
+
+def _by_type(name: str) -> Rule:
+    def rule(node: Node, operands: Sequence[Formula]) -> Formula:
+        result = step(f"{'FLOAT' if node.inputs[0].dtype in FLOATS else 'INT'}_{name}", *operands[:2])
+        return rounded(result, node.result.dtype) if node.result.dtype in FLOATS else result
+
+    return rule
+
+
+def _extreme(which: str) -> Rule:
+    return lambda node, operands: step(extreme(which, node.result.dtype, node.attribute("nan_mode")), *operands)
+
+
+def _clamp(node: Node, operands: Sequence[Formula]) -> Formula:
+    low, high, nan_mode = map(node.attribute, ("min_val", "max_val", "nan_mode"))
+    return clamped(operands[0], low, high, node.result.dtype, nan_mode)
+
+
+def _abs(node: Node, operands: Sequence[Formula]) -> Formula:
+    (x,) = operands
+    return (
+        step("AND", x, Number(~_SIGN))
+        if node.result.dtype in FLOATS
+        else step("INT_MAX", x, step("INT_SUB", Number(0), x))
+    )
+
+
+def _negate(node: Node, operands: Sequence[Formula]) -> Formula:
+    if node.result.dtype in FLOATS:
+        return step("XOR", operands[0], Number(_SIGN))
+    return saturated(step("INT_SUB", Number(node.values(1)[0] + node.values(2)[0]), operands[0]), node.result.dtype)
+
+
+def _mul(node: Node, operands: Sequence[Formula]) -> Formula:
+    return step("SCALE", *operands) if node.values(2)[0] else _by_type("MUL")(node, operands)
+
+
+def _shift_right(node: Node, operands: Sequence[Formula]) -> Formula:
+    dtype = node.result.dtype
+    return rounded(step("SHIFT_RIGHT", rounded(operands[0], unsigned(dtype)), operands[1]), dtype)
+
+
+def _shift_right_signed(node: Node, operands: Sequence[Formula]) -> Formula:
+    x, shift = operands
+    return step("SCALE", x, Number(1), shift) if node.attribute("round") else step("SHIFT_RIGHT_SIGNED", x, shift)
+
+
+def _table(node: Node, operands: Sequence[Formula]) -> Formula:
+    x, table = operands[0], dense(node.planner, node.inputs[1])
+
+    def entry(index: Formula, ahead: int) -> Formula:
+        return Step("LOOKUP", (step("INT_ADD", index, Number(ahead)),), table=table)
+
+    if table.dtype == INT8:
+        return entry(x, 128)
+    seven = Number(7)
+    index = step("SHIFT_RIGHT_SIGNED", x, seven)
+    base = entry(index, 256)
+    between = step("INT_MUL", step("INT_SUB", entry(index, 257), base), step("AND", x, Number(127)))
+    return step("INT_ADD", step("SHIFT_LEFT", base, seven), between)
+
+
+def _cast(node: Node, operands: Sequence[Formula]) -> Formula:
+    (x,), source, result = operands, node.inputs[0].dtype, node.result.dtype
+    if result == BOOL:
+        return step("SELECT", x, Number(1), Number(0))
+    if source in FLOATS and result not in FLOATS:
+        return saturated(step("TO_INT", x), result)
+    if result in FLOATS and source not in FLOATS:
+        x = step("TO_FLOAT_ODD" if source == INT32 and result != FP32 else "TO_FLOAT", x)
+    return rounded(x, result)
+
+
+def _rescale(node: Node, operands: Sequence[Formula]) -> Formula:
+    x, multiplier, shift = operands[:3]
+    source, result = (
+        unsigned(dtype) if node.attribute(f"{side}_unsigned") else dtype
+        for side, dtype in (("input", node.inputs[0].dtype), ("output", node.result.dtype))
+    )
+    before, after = (node.planner.values(node.inputs[i]).view(dtype).item() for i, dtype in ((3, source), (4, result)))
+    if source.kind == "u":
+        x = rounded(x, source)
+    if source.itemsize < 4:
+        x = step("INT_SUB", x, Number(before))
+    # SINGLE_ROUND is within what INEXACT_ROUND allows.
+    x = step(
+        "SCALE_DOUBLE_ROUND" if node.attribute("rounding_mode") == "DOUBLE_ROUND" else "SCALE", x, multiplier, shift
+    )
+    if result.itemsize < 4:
+        x = saturated(step("INT_ADD", x, Number(after)), result)
+    return rounded(x, node.result.dtype) if result.kind == "u" else x
+
+
+FORMULAS: dict[str, Rule] = {
+    **{
+        kind: _rounding(kind)
+        for kind in ("COS", "ERF", "EXP", "LOG", "POW", "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "TANH")
+    },
+    **{kind: _exact(kind) for kind in ("CEIL", "CLZ", "FLOOR", "SELECT")},
+    **{f"{family}_{name}": _exact(name) for family in ("BITWISE", "LOGICAL") for name in ("AND", "OR", "XOR")},
+    **{kind: _by_type(kind) for kind in ("ADD", "SUB", "EQUAL", "GREATER", "GREATER_EQUAL")},
+    "ABS": _abs,
+    "ARITHMETIC_RIGHT_SHIFT": _shift_right_signed,
+    "BITWISE_NOT": lambda node, operands: step("XOR", operands[0], Number(-1)),
+    "CAST": _cast,
+    "CLAMP": _clamp,
+    "INTDIV": _exact("INT_DIV"),
+    "LOGICAL_LEFT_SHIFT": _rounding("SHIFT_LEFT"),
+    "LOGICAL_NOT": lambda node, operands: step("XOR", operands[0], Number(1)),
+    "LOGICAL_RIGHT_SHIFT": _shift_right,
+    "MAXIMUM": _extreme("MAX"),
+    "MINIMUM": _extreme("MIN"),
+    "MUL": _mul,
+    "NEGATE": _negate,
+    "RESCALE": _rescale,
+    "TABLE": _table,
+}

@@ -1,0 +1,139 @@
+"""Reductions and ARGMAX, with reduce.comp."""
+
+import numpy as np
+
+from vkaccel.graph.dtypes import FP32, INT32, INT48, DType
+from vkaccel.lowering.copying import ALIGNED_CUTS, copied
+from vkaccel.lowering.elementwise import extreme
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, compiled, number, step
+from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
+from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div
+from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
+from vkaccel.lowering.split import Axis
+from vkaccel.lowering.sums import addition, sum_type
+from vkaccel.lowering.views import Box, View, merged
+from vkaccel.spirv import codes
+
+_FLOAT_NEUTRALS = {"ADD": 0.0, "MUL": 1.0, "MAX": -np.inf, "MIN": np.inf, "MAX_NUMBER": np.nan, "MIN_NUMBER": np.nan}
+# What a reduction starts from, as 64 bits.
+NEUTRALS = {f"FLOAT_{name}": number(value, FP32).bits for name, value in _FLOAT_NEUTRALS.items()}
+NEUTRALS |= {"INT_ADD": 0, "INT_MAX": -(2**31), "INT_MIN": 2**31 - 1, "WIDE_ADD": 0, "WIDE_MAX": -(2**63)}
+
+
+def lower_reduction(node: Node) -> View:
+    x, axis, target, name = (
+        node.inputs[0],
+        node.attribute("axis"),
+        node.target(),
+        node.operator.kind.removeprefix("REDUCE_"),
+    )
+    opcode = {"SUM": addition(sum_type(x.dtype)), "PRODUCT": "FLOAT_MUL", "ALL": "INT_MIN", "ANY": "INT_MAX"}.get(name)
+    kept = [other for other in range(len(x.shape)) if other != axis]
+    opcode = opcode or extreme(name, x.dtype, node.attribute("nan_mode"))
+    reduce(node.planner, x.transposed([*kept, axis]), opcode, target.transposed(kept), OWN)
+    return target
+
+
+def lower_argmax(node: Node) -> View:
+    x, axis, target = node.inputs[0], node.attribute("axis"), node.target()
+    terms = x.transposed([*(other for other in range(len(x.shape)) if other != axis), axis])
+    order = extreme("MAX", x.dtype, node.attribute("nan_mode"))
+    reduce(node.planner, terms, "WIDE_MAX", target, step("XOR", OWN, Number(-1)), ranked_by=order)
+    return target
+
+
+def reduce(planner: Planner, terms: View, opcode: str, target: View, formula: Formula, ranked_by: str = "") -> None:
+    """Combines the last axis of `terms`, whose other axes are the target's."""
+    program = compiled(formula, target.dtype)
+    count, stride, rank = terms.shape[-1], terms.strides[-1], len(target.shape)
+    target, firsts, *operands = (
+        view if view.shape else view.with_axis(0)
+        for view in merged([target, terms.transposed(range(rank)), *program.operands])
+    )
+    terms, program = firsts.with_axis(len(firsts.shape), count, stride), program._replace(operands=tuple(operands))
+    partial_type = {"FLOAT": FP32, "INT": INT32, "WIDE": INT48}[opcode.partition("_")[0]]
+    room = min(planner.limits.binding_range(True), planner.limits.binding_range(False)) // 2
+    if abs(stride) * terms.dtype.itemsize > room:  # no binding holds two terms
+        terms = copied(planner, terms)
+
+    while True:
+        way = _Pass(planner, terms, room)
+        if way.slices == 1:
+            way.emit(opcode, ranked_by, target, program)
+            return
+        partial = way.partial_results(partial_type)
+        way.emit(opcode, ranked_by, partial, compiled(OWN, partial_type))
+        terms, ranked_by = partial, ""
+
+
+class _Pass:
+    def __init__(self, planner: Planner, terms: View, room: int) -> None:
+        self._planner, self._terms = planner, terms
+        *results, count = terms.shape
+        size, stride = terms.dtype.itemsize, terms.strides[-1]
+        vector = max(4, VECTOR_BYTES // size)
+        along = stride == 1 and (count >= 2 * vector or results == [1])
+        self._span = vector if along else 0
+        loads = ceil_div(count, self._span or 1)
+        items = terms.size // count if along else ceil_div(terms.size // count, longest_run([terms], results[-1]))
+
+        # A slice must be deep enough to pay for its partial result, and there should be enough to keep the device busy.
+        busy, shallowest = (256, 256) if planner.on_cpu else (2**17, 16)
+        # A CPU prefetches only so many streams, which is what far-apart terms are.
+        deepest = 32 if planner.on_cpu and abs(stride) * size > 256 else 4096
+        self._block = min(32, ceil_div(loads, shallowest)) if along and not planner.on_cpu else 1
+        reach = self._block * (self._span or abs(stride) or 1) * size
+        deepest = max(2, min(deepest, room // reach, planner.limits.max_loop_trips - 1))
+        depth = min(max(shallowest, ceil_div(loads * items, busy)), deepest)
+        self._blocks = ceil_div(loads, depth * self._block)
+        self._depth = ceil_div(loads, self._blocks * self._block)
+        self.slices = self._blocks * self._block
+
+    def partial_results(self, dtype: DType) -> View:
+        """With the slices as the last axis, though they may not lie that way."""
+        *outer, last, _ = self._terms.shape
+        name, rank = self._terms.storage.spec.name, len(outer)
+        if self._span:
+            return self._planner.scratch(name, (*outer, last, self.slices), dtype)
+        return self._planner.scratch(name, (*outer, self.slices, last), dtype).transposed(
+            [*range(rank), rank + 1, rank]
+        )
+
+    def emit(self, opcode: str, ranked_by: str, target: View, program: MicroProgram) -> None:
+        planner, terms, rank = self._planner, self._terms, len(self._terms.shape) - 1
+        block_terms = self._block * self._depth * (self._span or 1)
+
+        def build(box: Box) -> Dispatch:
+            *results, blocks = box
+            slices = range(blocks.start * self._block, blocks.stop * self._block)
+            taken = range(terms.shape[-1])[blocks.start * block_terms : blocks.stop * block_terms]
+
+            def arranged(view: View) -> View:
+                view = view if len(view.shape) > rank else view.with_axis(rank, self.slices)
+                view = view.part((*results, slices))
+                return view.with_axis(rank + 1) if self._span else view.transposed([*range(rank - 1), rank, rank - 1])
+
+            reach = terms.part((*results, taken))
+            source = Operand(
+                arranged(terms.along(-1, taken).transposed(range(rank))), reach, [self._span or terms.strides[-1]]
+            )
+            launch = Launch(planner, arranged(target), [source], program.with_views(arranged))
+            constants = {"OPCODE": codes()[f"OP_{opcode}"], "RANKED_BY": codes().get(f"OP_{ranked_by}", 0)}
+            constants |= {"SPAN": self._span, "RAGGED": len(taken) % (self._span or 1) != 0}
+            parameters = {
+                "runs": divisor(launch.runs),
+                "slices": divisor(len(slices)),
+                "block": divisor(self._block),
+                "terms": len(taken),
+                "depth": self._depth,
+                "term_stride": terms.strides[-1],
+                "first_term": taken.start,
+                "neutral": (NEUTRALS[opcode], NEUTRALS[opcode] >> 32),
+            }
+            count, work = launch.rows * launch.runs, reach.nbytes * WORK_PER_BYTE
+            return launch.items(
+                "reduce", count, constants, parameters, trips_each=self._depth, work=work, texels=launch.loads_vectors
+            )
+
+        *outer, last, _ = terms.shape
+        planner.emit([*map(Axis, outer), Axis(last, ALIGNED_CUTS), Axis(self._blocks)], build)

@@ -1,0 +1,83 @@
+"""What the operators that accumulate have in common."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vkaccel.errors import UnsupportedError
+from vkaccel.graph.dtypes import FLOATS, FP32, INT32, INT48, DType
+from vkaccel.lowering.elementwise import evaluate, operand
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled, rounded, step, with_views
+from vkaccel.lowering.launch import divisor
+from vkaccel.lowering.planner import Node, Planner
+from vkaccel.lowering.views import View
+
+
+def sum_type(result: DType) -> DType:
+    return FP32 if result in FLOATS else INT48 if result == INT48 else INT32
+
+
+def addition(sums: DType) -> str:
+    return {FP32: "FLOAT_ADD", INT32: "INT_ADD", INT48: "WIDE_ADD"}[sums]
+
+
+def with_bias(node: Node) -> Formula:
+    shape, dtype = node.result.shape, node.result.dtype
+    return rounded(step(addition(sum_type(dtype)), OWN, operand(node.planner, node.inputs[2], shape)), dtype)
+
+
+def zero_points(node: Node, *operands: int) -> tuple[int, ...]:
+    return tuple(int(node.values(index)[0]) for index in operands)
+
+
+def accumulate(
+    planner: Planner, target: View, formula: Formula, sums: DType, emit: Callable[[View, MicroProgram, bool], None]
+) -> None:
+    """Calls `emit` with a target, its epilogue, and whether a sum may take several dispatches.
+
+    Only sums that are stored as they are can be taken up again, so a long one gets its epilogue in a later pass.
+    """
+    if formula is OWN and target.dtype == sums:
+        emit(target, compiled(OWN, sums), True)
+        return
+    try:
+        emit(target, compiled(formula, target.dtype), False)
+    except UnsupportedError:
+        stored = planner.scratch(target.storage.spec.name, target.shape, sums)
+        emit(stored, compiled(OWN, sums), True)
+        evaluate(planner, with_views(formula, lambda view: view, own=stored), target)
+
+
+class Slide(NamedTuple):
+    """How a kernel moves along one axis of its input: `Sliding` in shaders/include/common.glsl."""
+
+    taps: int
+    stride: int
+    dilation: int
+    origin: int
+    size: int
+
+    def reach(self, outputs: range, taps: range, within: range = range(1)) -> range:
+        """The input that they read, or some one element if that is all padding."""
+        first, last = (self.origin + outputs[i] * self.stride + taps[i] * self.dilation + within[i] for i in (0, -1))
+        first, last = (min(max(position, 0), self.size - 1) for position in (first, last))
+        return range(first, last + 1)
+
+    def parameters(self, outputs: range, taps: range, pitch: int, taps_a_trip: int = 1) -> tuple[object, ...]:
+        origin = self.origin + outputs.start * self.stride + taps.start * self.dilation
+        return (
+            divisor(len(outputs)),
+            divisor(len(taps) // taps_a_trip),
+            origin,
+            self.stride,
+            self.dilation,
+            self.size,
+            pitch,
+        )
+
+
+def slides(node: Node, kernel: tuple[int, ...]) -> list[Slide]:
+    """Of a convolution or a pool."""
+    stride, pad, dilation = node.attribute("stride"), node.attribute("pad"), node.attribute("dilation", (1, 1))
+    return [
+        Slide(taps, stride[i], dilation[i], -pad[2 * i], node.inputs[0].shape[1 + i]) for i, taps in enumerate(kernel)
+    ]
