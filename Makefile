@@ -6,13 +6,17 @@ GLSLANG ?= .tools/glslang-$(GLSLANG_VERSION)/bin/glslang
 MESA26 := .tools/mesa26
 PEERS := .tools/peers
 
-.PHONY: demo test lint bench shaders setup system mesa26
+.PHONY: demo test conformance lint bench shaders setup system mesa26
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
 	$(BIN)/pytest -n auto $(ARGS)
+
+# The official TOSA suite. It resumes where it stopped; ARGS=--help lists its options.
+conformance: setup
+	$(BIN)/python -m tests.conformance $(ARGS)
 
 lint: $(VENV)/.done
 	$(BIN)/ruff check .

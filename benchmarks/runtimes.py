@@ -15,10 +15,7 @@ import numpy as np
 def vkaccel(workload, inputs, constants, folder):
     import vkaccel
 
-    builder = vkaccel.GraphBuilder()
-    operands = {name: builder.input(name, workload.tosa_layout(x).shape, x.dtype) for name, x in inputs.items()}
-    operands |= {name: builder.constant(workload.tosa_layout(x)) for name, x in constants.items()}
-    program = vkaccel.load(builder.build(workload.tosa(builder, **operands)))
+    program = vkaccel.load(workload.graph(np.dtype(np.float32))[0])
     output = program.outputs[0].name
     return lambda feed: program.run(feed)[output]
 
@@ -132,13 +129,14 @@ def onnx_file(workload, inputs, constants, folder) -> str:
     def declared(name, array):
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape)
 
-    kind, attributes = workload.onnx_node()
+    kind, attributes, settings = workload.onnx_node()
+    settings = {f"setting{number}": np.asarray(value) for number, value in enumerate(settings)}
     graph = helper.make_graph(
-        [helper.make_node(kind, [*inputs, *constants], ["y"], **attributes)],
+        [helper.make_node(kind, [*inputs, *constants, *settings], ["y"], **attributes)],
         "main",
         [declared(name, array) for name, array in inputs.items()],
         [declared("y", workload.expected(**inputs, **constants))],
-        [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()],
+        [onnx.numpy_helper.from_array(array, name) for name, array in (constants | settings).items()],
     )
     onnx.save(
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "model.onnx"

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import runtimes
+from benchmarks.operators import Operator
 from benchmarks.workloads import WORKLOADS
 
 
@@ -51,7 +52,7 @@ def main(runtime: str, workload: str, folder: str) -> None:
         print(json.dumps(fields), file=channel, flush=True)
 
     try:
-        serve(runtime, WORKLOADS[workload], Path(folder), reply)
+        serve(runtime, WORKLOADS.get(workload) or Operator.from_key(workload), Path(folder), reply)
     except Exception as error:
         reply(failure=f"{type(error).__name__}: {error}"[:120])
 

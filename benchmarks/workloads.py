@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-
-def random(seed: int, *shape: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+from benchmarks.operators import Operator, random
 
 
 @dataclass(frozen=True)
@@ -37,19 +35,34 @@ class MatMul:
     def expected(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a @ b
 
-    def onnx_node(self) -> tuple[str, dict]:
-        return "MatMul", {}
+    def onnx_node(self) -> tuple[str, dict, list]:
+        """Its kind, its attributes, and the inputs that follow the operands."""
+        return "MatMul", {}, []
 
-    def tosa(self, builder, a, b):
-        return builder.matmul(a, b)
+    def graph(self, dtype: np.dtype):
+        """For vkaccel, with its inputs."""
+        import vkaccel
+
+        builder = vkaccel.GraphBuilder()
+        inputs, constants = ({name: x[None].astype(dtype) for name, x in group.items()} for group in self.operands())
+        operands = [builder.input(name, x.shape, dtype) for name, x in inputs.items()]
+        return builder.build(builder.matmul(*operands, *constants.values())), inputs
 
     def tosa_layout(self, array: np.ndarray) -> np.ndarray:
         return array[None]
 
 
+class RoundTrip(Operator):
+    """Peers optimize an IDENTITY away, so the smallest graph adds."""
+
+    name, target, flops, bytes_read = "ADD of 8 elements", 2, 8, 64
+
+    def operands(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        return {"a": random(0, 8), "b": random(1, 8)}, {}
+
+
 WORKLOADS = {
-    # The round trip: two inputs of four elements. Peers optimize an IDENTITY away, so they get no work from one.
-    "tiny": MatMul(2, 2, 2, target=2),
+    "tiny": RoundTrip("ADD", "small", 0),
     "256": MatMul(256, 256, 256, target=3),
     "1024": MatMul(1024, 1024, 1024, target=4),
     "odd": MatMul(1001, 997, 1003, target=4),

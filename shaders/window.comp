@@ -31,7 +31,7 @@ const uint COLUMNS = (PIXELS - 1) * SHIFT + TAPS;
 
 Run load_centred(uint source, int start) {
     Run run = load_run(source, start, RUN);
-    if (OPCODE == OP_INT_ADD) UNROLLED(q, QUADS) run.quads[q].low -= geometry.zero_points[source];
+    if (OPCODE == OP_INT_ADD || OPCODE == OP_WIDE_ADD) UNROLLED(q, QUADS) run.quads[q].low -= geometry.zero_points[source];
     return run;
 }
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vkaccel
-from tests.support import MEMORY_TABLES
+from tests.support import MEMORY_TABLES, unshared_device
 from vkaccel.native import memory_types
 from vkaccel.native.instance import validation_messages
 
@@ -59,7 +59,7 @@ def device(selector):
 @pytest.fixture
 def own_device(selector):
     """For tests that break their device, close it, or count its objects."""
-    with vkaccel.Device(selector) as opened:
+    with unshared_device(selector) as opened:
         yield opened
 
 
@@ -74,7 +74,7 @@ def any_memory_device(request, selector, monkeypatch):
             return [kind._replace(number=host.number) for kind in MEMORY_TABLES[request.param]]
 
         monkeypatch.setattr(memory_types, "memory_types", posing)
-    with vkaccel.Device(selector) as opened:
+    with unshared_device(selector) as opened:
         yield opened
 
 

@@ -7,14 +7,17 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
+import pytest
 
 from vkaccel.graph import dtypes
 
 
 def tool(relative):
     """A file inside tosa-tools. Its programs start far sooner than the scripts that wrap them."""
-    return Path(importlib.util.find_spec("tosa_tools").submodule_search_locations[0]) / relative
+    package = importlib.util.find_spec("tosa_tools") or pytest.skip("tosa-tools is not installed")
+    return Path(package.submodule_search_locations[0]) / relative
 
 
 def run_reference_model(description, precise=False):
@@ -34,7 +37,7 @@ def save(path, array):
 
 def load(path, dtype):
     array = np.load(path)
-    if array.dtype.kind == "V" or dtype == dtypes.FP8E5M2 and array.itemsize == 1:
+    if array.dtype.kind == "V" or (dtype == dtypes.FP8E5M2 and array.itemsize == 1):
         return array.view(dtype)
     return array.astype(dtype) if dtype == dtypes.INT4 else array
 
@@ -44,7 +47,8 @@ def reference(model, inputs, outputs, precise=False):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if isinstance(model, Path):
-            (folder / "model.tosa").symlink_to(model)
+            # The reference model crashes unless the first block is named "main", and the corpus names it "entry".
+            (folder / "model.tosa").write_bytes(model.read_bytes().replace(b"\5\0\0\0entry", b"\4\0\0\0main\0"))
         else:
             model.save(folder / "model.tosa")
         for index, values in enumerate(inputs.values()):
@@ -62,3 +66,16 @@ def reference(model, inputs, outputs, precise=False):
             spec.name: load(folder / f"out{index}.npy", spec.dtype).reshape(spec.shape)
             for index, spec in enumerate(outputs)
         }
+
+
+def assert_agrees(results, model, inputs, outputs):
+    """Integers exactly; floats within a few roundings of the largest value, against float64."""
+    for name, expected in reference(model, inputs, outputs, precise=True).items():
+        result = results[name]
+        if result.dtype not in dtypes.FLOATS:
+            np.testing.assert_array_equal(result, expected, name)
+            continue
+        info = ml_dtypes.finfo(result.dtype)
+        tolerance = 1e-5 * np.abs(expected[np.isfinite(expected)]).max(initial=0) + float(info.smallest_subnormal)
+        expected = np.where(np.abs(expected) > float(info.max), np.copysign(np.inf, expected), expected)
+        np.testing.assert_allclose(result.astype(np.float64), expected, float(info.eps), tolerance, err_msg=name)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import vkaccel
 from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
 from vkaccel.lowering import lower
+from vkaccel.lowering.plan import padded
 from vkaccel.native.memory_types import MemoryType
 from vkaccel.passes import prepare
 
@@ -32,12 +34,27 @@ MEMORY_TABLES = {
 }
 
 
+# Made-up limits, each of which forces small tensors to be split.
+TIGHT_BUDGETS = {
+    "range": {"max_buffer_range": 4096, "max_texels": 256},
+    "workgroups": {"max_workgroups": (1, 1, 1)},
+    "trips": {"max_loop_trips": 4},
+    "work": {"max_submit_work": 10**6},
+}
+
+
 def shared(relative):
     """A file of the data that lies beside the checkout."""
     path = ROOT.parent / "shared" / relative
     if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/{relative} is absent")
     return path
+
+
+def unshared_device(selector):
+    """Devices on one GPU share their native state, and this one does not."""
+    with mock.patch("vkaccel.runtime.device._backends", {}):
+        return vkaccel.Device(selector)
 
 
 def normal(seed, *shape):
@@ -47,6 +64,11 @@ def normal(seed, *shape):
 def matmul_graph(batch, m, k, n):
     builder = vkaccel.GraphBuilder()
     return builder.build(builder.matmul(builder.input("a", (batch, m, k)), builder.input("b", (batch, k, n)), name="y"))
+
+
+def copy(builder, x, name=None):
+    """An operator that takes a dispatch and a tensor of its own, as IDENTITY does not."""
+    return builder.concat(x, axis=0, name=name)
 
 
 def identity_graph(*shape):
@@ -69,8 +91,9 @@ def run_guarded(device, plan, inputs):
         bound = ({name: tensor for name, (tensor, _) in group.items()} for group in (sources, targets))
         results = {name: tensor.numpy() for name, tensor in program.submit(*bound).result().items()}
     for name, (tensor, guard) in targets.items():
-        whole_vectors = -(-results[name].nbytes // 16) * 16
-        assert (tensor._open_state().mapped()[whole_vectors:] == 0xFF).all(), f"wrote past the end of {name}"
+        assert (tensor._open_state().mapped()[padded(results[name].nbytes) :] == 0xFF).all(), (
+            f"wrote past the end of {name}"
+        )
         assert (guard.numpy() == -1).all(), f"wrote into the tensor after {name}"
     for name, (tensor, _) in sources.items():
         assert tensor.numpy().tobytes() == inputs[name].tobytes(), f"wrote into input {name}"

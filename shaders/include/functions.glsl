@@ -101,7 +101,7 @@ vec4 hyperbolic_tangent(vec4 x) {
 vec4 error_function(vec4 x) {
     vec4 a = abs(x), z = a * a, u = min(a, 4.0) - 1.0;
     vec4 p = (((7.88912283e-5 * z - 0.000802084227) * z + 0.00518953545) * z - 0.0268544446) * z + 0.112836002;
-    vec4 near = a + a * ((p * z - 0.376126271) * z + 0.128379166);
+    vec4 near = a * ((p * z - 0.376126271) * z + 1.128379166);
     vec4 q = (((0.000185574072 * u - 0.00182616346) * u + 0.00989089223) * u - 0.0415006884) * u - 0.843118336;
     vec4 far = 1.0 - exponential((q * u - 2.63896682) * u - 1.84960552);  // the exponent is log(erfc(a))
     return keeping_nan(with_sign(mix(far, near, lessThan(a, vec4(1))), x), x);

@@ -75,7 +75,7 @@ int rhs_columns(Slice slice, uint column) {
 }
 
 uvec4 centred(uint source, Quad stored) {
-    return OPCODE == OP_INT_ADD ? stored.low - geometry.zero_points[source] : stored.low;
+    return OPCODE == OP_FLOAT_ADD ? stored.low : stored.low - geometry.zero_points[source];
 }
 
 uvec4 zero_past_end(Slice slice, uvec4 along_k, uint k) {

@@ -53,8 +53,8 @@ def test_bench(cli, selector, options):
 
 
 def test_selftest_fails_when_a_kernel_writes_nothing(cli, selector, monkeypatch):
-    first_case = next(selftest._cases())
-    monkeypatch.setattr(selftest, "_cases", lambda: [first_case])
+    first_case = next(selftest.cases())
+    monkeypatch.setattr(selftest, "cases", lambda: [first_case])
     status, out, _ = cli("selftest", "--json")
     assert (status, json.loads(out)["passed"]) == (0, True)
     monkeypatch.setattr("vkaccel.native.commands.Recording._compute", lambda *_: None)

@@ -33,11 +33,12 @@ def generate(folder, operators=(), jobs=1):
         done = subprocess.run(command + options, cwd=partial, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"the generator failed:\n{done.stderr[-2000:]}")
+    shutil.rmtree(partial / "conformance_build", ignore_errors=True)
     partial.rename(folder)
 
 
 def cases(folder):
-    return [Case(path.parent) for path in sorted(folder.rglob("desc.json"))]
+    return [Case(path.parent) for path in sorted(folder.glob("operators/**/desc.json"))]
 
 
 @cache

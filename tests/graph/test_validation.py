@@ -14,7 +14,7 @@ from vkaccel.passes import prepare
 
 GRAPH = matmul_graph(1, 2, 3, 4)
 (MATMUL,) = GRAPH.operators
-(ZERO,) = GRAPH.constants
+ZERO, OTHER_ZERO = GRAPH.constants
 
 
 def with_tensor(name, shape, dtype=np.float32):
@@ -22,19 +22,19 @@ def with_tensor(name, shape, dtype=np.float32):
 
 
 def with_zero_point(value):
-    return replace(GRAPH, constants={ZERO: np.array([value], np.float32)})
+    return replace(GRAPH, constants={**GRAPH.constants, ZERO: np.array([value], np.float32)})
 
 
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        (with_tensor("a", (2, 3)), "MATMUL 'y': operands must have rank 3"),
+        (with_tensor("a", (2, 3)), "MATMUL 'y': a must have rank 3"),
         (with_tensor("b", (1, 4, 4)), r"\[batch, M, K\] and \[batch, K, N\]"),
         (with_tensor("b", (2, 3, 4)), r"\[batch, M, K\] and \[batch, K, N\]"),
         (with_tensor("b", (1, 3, 4), np.float16), r"'b' \(float16"),
         (with_tensor("y", (1, 4, 2)), r"declared \[1, 4, 2\], but must be \[1, 2, 4\]"),
         (with_tensor("y", (1, 2, 4), np.int32), "declared int32, but must be float32"),
-        (with_tensor(ZERO, (2,)), r"must have shape \[1\]"),
+        (with_tensor(ZERO, (2,)), r"a_zp must have 1 values"),
         (with_tensor("a", (1, 0, 3)), "sizes of at least 1"),
         (with_tensor("a", (1, -1, 3)), "static shapes"),
         (with_tensor("a", (1,) * 7), "rank 7"),
@@ -60,8 +60,10 @@ def test_zero_points_of_either_sign_are_zero():
 
 
 def test_run_time_zero_points_are_unsupported_until_frozen():
-    graph = replace(GRAPH, constants={}, inputs=(*GRAPH.inputs, GRAPH.tensors[ZERO]))
-    with pytest.raises(UnsupportedError, match=r"A_zp .* only at run time.*constants="):
+    graph = replace(
+        GRAPH, constants={OTHER_ZERO: GRAPH.constants[OTHER_ZERO]}, inputs=(*GRAPH.inputs, GRAPH.tensors[ZERO])
+    )
+    with pytest.raises(UnsupportedError, match=r"a_zp .* only at run time.*constants="):
         vkaccel.load(graph)
     admit(prepare(graph, {ZERO: [0]}))
     with pytest.raises(InvalidGraphError, match="must be 0"):
@@ -70,9 +72,13 @@ def test_run_time_zero_points_are_unsupported_until_frozen():
 
 def test_validity_is_checked_before_support():
     graph = with_tensor("z", (1, 2, 4))
-    graph = replace(graph, operators=(Operator("CUSTOM", ("y",), ("z",)), MATMUL), outputs=(graph.tensors["z"],))
+    graph = replace(
+        graph,
+        operators=(Operator("CUSTOM", ("y",), ("z",), {"operator_name": "Warp", "domain_name": "acme"}), MATMUL),
+        outputs=(graph.tensors["z"],),
+    )
     assert [operator.kind for operator in prepare(graph).operators] == ["MATMUL", "CUSTOM"]
-    with pytest.raises(UnsupportedError, match="CUSTOM"):
+    with pytest.raises(UnsupportedError, match="CUSTOM 'Warp' of domain 'acme'"):
         vkaccel.load(graph)
     with pytest.raises(InvalidGraphError):
         vkaccel.load(replace(graph, constants=with_zero_point(1).constants))

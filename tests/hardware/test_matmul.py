@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support import check_matmul, matmul_graph, normal, run_guarded
+from tests.support import TIGHT_BUDGETS, check_matmul, matmul_graph, normal, run_guarded
 from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
 from vkaccel.lowering import lower, matmul_tiling
 from vkaccel.lowering.limits import SHUFFLE
@@ -85,14 +85,6 @@ def test_both_sides_of_the_workgroup_limit(device, limits, batch):
 )
 def test_a_tensor_of_200_mib(device, limits, shape, frozen):
     check_matmul(device, limits, shape, frozen=frozen)
-
-
-TIGHT_BUDGETS = {
-    "range": {"max_buffer_range": 4096, "max_texels": 256},
-    "workgroups": {"max_workgroups": (1, 1, 1)},
-    "trips": {"max_loop_trips": 4},
-    "work": {"max_submit_work": 10**6},
-}
 
 
 @pytest.mark.parametrize("budget", TIGHT_BUDGETS)

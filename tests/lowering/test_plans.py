@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import vkaccel
-from tests.support import identity_graph, matmul_graph
+from tests.support import copy, identity_graph, matmul_graph
 from vkaccel.lowering import lower
 from vkaccel.lowering.limits import ROUND_TO_EVEN, DeviceLimits
 from vkaccel.passes import prepare
@@ -43,7 +43,7 @@ def test_every_plan_respects_every_limit(shape, limits, strict):
         shape = tuple(max(1, size // 3) for size in shape)
     assume(np.prod(shape, dtype=float) < 2**39)
     plan = lower(matmul_graph(*shape), limits, strict)
-    for submit in plan.submits:
+    for submit in plan.stages[0].submits:
         assert sum(step.dispatch.work for step in submit) <= limits.max_submit_work
     for dispatch in plan.dispatches:
         invocations, shared_bytes = workgroup(dispatch.kernel)
@@ -51,7 +51,8 @@ def test_every_plan_respects_every_limit(shape, limits, strict):
         assert dict(dispatch.kernel.constants).get("LANES", 1) <= limits.subgroup_size
         assert all(0 < count <= 65535 for count in dispatch.workgroups)
         assert dispatch.loop_trips < 65535
-        for kind, window in zip(dispatch.kernel.module.bindings, dispatch.windows, strict=True):
+        for binding, window in dispatch.windows.items():
+            kind = dispatch.kernel.module.bindings[binding]
             assert window.offset % limits.offset_alignment == 0
             assert window.offset + window.nbytes <= window.storage.nbytes
             assert window.nbytes <= (limits.max_texels * 16 if kind == "texels" else limits.max_buffer_range)
@@ -61,29 +62,27 @@ def test_every_plan_respects_every_limit(shape, limits, strict):
     ("shape", "kernel_class", "module"),
     [
         ((1, 512, 512, 512), "gpu", "matmul_tiles.ieee"),
-        ((1, 256, 512, 512), "cpu", "matmul_lanes.ieee"),
+        ((1, 256, 512, 512), "cpu", "matmul_lanes.texels.ieee"),
         ((1, 1, 4096, 4096), "gpu", "matmul_thin.ieee"),
-        ((1, 4096, 4096, 1), "cpu", "matmul_thin_texels.ieee"),
+        ((1, 4096, 4096, 1), "cpu", "matmul_thin.texels.ieee"),
     ],
 )
 def test_kernel_choice_and_specialization(shape, kernel_class, module):
-    kernel = lower(matmul_graph(*shape), DeviceLimits(kernel_class=kernel_class)).dispatches[0].kernel
+    kernel = lower(matmul_graph(*shape), DeviceLimits(kernel_class=kernel_class, max_texels=2**27)).dispatches[0].kernel
     assert kernel.module.name == module
     assert tuple(dict(kernel.constants)[name] for name in ("BATCH", "M", "K", "N")) == shape
 
 
 def test_a_long_product_is_cut_into_submits_that_share_one_pipeline():
     plan = lower(matmul_graph(1, 4096, 4096, 4096), DeviceLimits())
-    assert 7 <= len(plan.submits) <= 16
+    assert 7 <= len(plan.stages[0].submits) <= 16
     assert len({dispatch.kernel for dispatch in plan.dispatches}) == 1
 
 
 def test_strict_never_splits_k_into_slices_and_names_a_missing_feature():
     graph = matmul_graph(1, 4, 100_000, 4)
-    assert dict(lower(graph, DeviceLimits()).dispatches[0].kernel.constants)["SLICE"] < 100_000
-    assert {dict(d.kernel.constants)["SLICE"] for d in lower(graph, DeviceLimits(), strict=True).dispatches} == {
-        100_000
-    }
+    assert dict(lower(graph, DeviceLimits()).dispatches[0].kernel.constants)["SLICED"]
+    assert not any(dict(d.kernel.constants)["SLICED"] for d in lower(graph, DeviceLimits(), strict=True).dispatches)
     with pytest.raises(vkaccel.UnsupportedError, match=f"MATMUL 'y': the device lacks {ROUND_TO_EVEN}"):
         lower(graph, DeviceLimits(features=DeviceLimits.features - {ROUND_TO_EVEN}), strict=True)
 
@@ -104,8 +103,8 @@ def copies(lengths, sources):
     builder = vkaccel.GraphBuilder()
     tensors = [builder.input(f"x{number}", (length,)) for number, length in enumerate(lengths)]
     for source in sources:
-        tensors.append(builder.identity(tensors[source % len(tensors)]))
-    return builder.build(*(builder.identity(tensor) for tensor in tensors[::3]))
+        tensors.append(copy(builder, tensors[source % len(tensors)]))
+    return builder.build(*(copy(builder, tensor) for tensor in tensors[::3]))
 
 
 @given(
@@ -118,10 +117,10 @@ def test_the_arena_never_overlaps_live_tensors_and_barriers_order_every_conflict
     assert all(size <= max_allocation for size in plan.arena.pool_sizes)
     owner = [np.full(size, None) for size in plan.arena.pool_sizes]  # of each byte
     since_barrier = [np.zeros(size, int) for size in plan.arena.pool_sizes]  # 1 if read, 2 if written
-    for dispatch, after_barrier in itertools.chain(*plan.submits):
+    for dispatch, after_barrier in itertools.chain(*plan.stages[0].submits):
         if after_barrier:
             since_barrier = [np.zeros_like(marks) for marks in since_barrier]
-        for window in dispatch.windows:
+        for window in dispatch.windows.values():
             if window.storage in plan.arena.places:
                 pool, offset = plan.arena.places[window.storage]
                 span = slice(offset, offset + window.storage.spec.nbytes)
@@ -137,10 +136,10 @@ def test_a_chain_reuses_two_tensors_of_memory_and_independent_work_has_no_barrie
     builder = vkaccel.GraphBuilder()
     x = first = builder.input("x", (1000,))
     for _ in range(50):
-        x = builder.identity(x)
+        x = copy(builder, x)
     assert sum(lower(builder.build(x), DeviceLimits()).arena.pool_sizes) < 2.1 * 4096
-    side_by_side = prepare(builder.build(builder.identity(first), builder.identity(first)))
-    assert [step.after_barrier for step in lower(side_by_side, DeviceLimits()).submits[0]] == [False, False]
+    side_by_side = prepare(builder.build(copy(builder, first), copy(builder, first)))
+    assert [step.after_barrier for step in lower(side_by_side, DeviceLimits()).stages[0].submits[0]] == [False, False]
 
 
 def test_a_budget_that_nothing_fits_is_named():

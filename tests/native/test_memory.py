@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vkaccel
-from tests.support import GIB, MEMORY_TABLES, identity_graph
+from tests.support import GIB, MEMORY_TABLES, copy, identity_graph
 from vkaccel.lowering import lower
 from vkaccel.lowering.plan import Step
 from vkaccel.native import memory
@@ -52,21 +53,21 @@ def test_small_tensors_share_one_allocation(own_device):
 
 
 def test_memory_that_is_not_coherent_is_flushed_and_invalidated(any_memory_device, monkeypatch):
-    calls = []
+    calls, program = [], vkaccel.load(identity_graph(1), device=any_memory_device)
     for name in ("vkFlushMappedMemoryRanges", "vkQueueSubmit", "vkInvalidateMappedMemoryRanges"):
         real = getattr(vk, name)
         monkeypatch.setattr(
             vk, name, lambda *arguments, name=name, real=real: calls.append(name[2]) or real(*arguments)
         )
-    vkaccel.load(identity_graph(1), device=any_memory_device).run({"x": [1]})
+    program.run({"x": [1]})
     coherent = any_memory_device._open_state().allocator.domains["host"].coherent
     assert "".join(calls) == ("Q" if coherent else "FQI")
 
 
 def test_the_validation_layer_catches_a_missing_barrier(own_device):
     builder = vkaccel.GraphBuilder()
-    plan = lower(builder.build(builder.identity(builder.identity(builder.input("x", (9,))))), own_device.limits)
-    object.__setattr__(plan, "submits", (tuple(Step(dispatch, False) for dispatch in plan.dispatches),))
-    vkaccel.Program(own_device, plan).run({"x": np.zeros(9)})
+    plan = lower(builder.build(copy(builder, copy(builder, builder.input("x", (9,))))), own_device.limits)
+    stage = plan.stages[0]._replace(submits=(tuple(Step(dispatch, False) for dispatch in plan.dispatches),))
+    vkaccel.Program(own_device, replace(plan, stages=(stage,))).run({"x": np.zeros(9)})
     assert any("READ_AFTER_WRITE" in message.replace("-", "_") for message in validation_messages)
     validation_messages.clear()

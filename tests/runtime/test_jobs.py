@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import vkaccel
-from tests.support import identity_graph, matmul_graph, normal
+from tests.support import copy, identity_graph, matmul_graph, normal, unshared_device
 from vkaccel.lowering import lower
 from vkaccel.native.api import vk
 from vkaccel.runtime.program import RING_SLOTS
@@ -19,8 +19,8 @@ def chain_graph(length):
     builder = vkaccel.GraphBuilder()
     x = builder.input("x", (1000,))
     for _ in range(length - 1):
-        x = builder.identity(x)
-    return builder.build(builder.identity(x, name="y"))
+        x = copy(builder, x)
+    return builder.build(copy(builder, x, name="y"))
 
 
 def live_objects(device):
@@ -101,7 +101,7 @@ def test_a_job_keeps_its_buffers_when_all_else_is_closed(own_device, gate):
 
 def test_threads_share_a_device_and_a_program_of_many_submits(device):
     plan = lower(chain_graph(6), replace(device.limits, max_submit_work=200_000))
-    assert len(plan.submits) == 6
+    assert len(plan.stages[0].submits) == 6
     shared = vkaccel.Program(device, plan)
 
     def work(thread):
@@ -162,7 +162,7 @@ def test_closing_releases_every_native_object(own_device):
 def test_a_dropped_device_with_a_job_in_flight_is_destroyed_in_order(selector, monkeypatch):
     gc.collect()
     destroyed = counted(monkeypatch, "vkDestroyDevice")
-    program = vkaccel.load(matmul_graph(1, 300, 300, 300), device=vkaccel.Device())
+    program = vkaccel.load(matmul_graph(1, 300, 300, 300), device=unshared_device(selector))
     program.submit({"a": normal(0, 1, 300, 300), "b": normal(1, 1, 300, 300)})
     del program
     for _ in range(3):
@@ -192,11 +192,32 @@ def test_device_loss_is_sticky(own_device, monkeypatch, function):
 
 
 def test_running_out_of_memory_leaves_the_device_usable(own_device, monkeypatch):
-    program = vkaccel.load(identity_graph(1), device=own_device)
+    x = np.ones(2 * 10**7, np.float32)
+    program = vkaccel.load(identity_graph(x.size), device=own_device)
     before = live_objects(own_device)
     with monkeypatch.context() as patch:
         patch.setattr(vk, "vkAllocateMemory", lambda *_: vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
         with pytest.raises(vkaccel.OutOfMemoryError, match="close Tensors"):
-            program.run({"x": [1]})
+            program.run({"x": x})
     assert live_objects(own_device) == before
-    assert program.run({"x": [2]})["y"][0] == 2
+    assert program.run({"x": x})["y"][-1] == 1
+
+
+def test_a_dropped_job_pins_no_memory(own_device):
+    program, size = vkaccel.load(identity_graph(2 * 10**7), device=own_device), 2 * 10**7
+    blocks = live_objects(own_device)["DeviceMemory"]
+    gc.disable()
+    try:
+        for _ in range(3):
+            x, y = own_device.empty(size, np.float32), own_device.empty(size, np.float32)
+            program.submit({"x": x}, out={"y": y})
+            own_device._open_state().queue.drain()
+            del x, y
+        assert own_device._open_state().context.live_objects["DeviceMemory"] == blocks
+    finally:
+        gc.enable()
+
+
+def test_a_tensor_of_one_device_serves_a_program_of_another_on_the_same_gpu(selector):
+    program = vkaccel.load(identity_graph(1), device=selector)
+    assert program.run({"x": vkaccel.Device(program.device.info).tensor([3.0])})["y"] == 3

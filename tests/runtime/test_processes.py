@@ -59,7 +59,7 @@ def test_a_forked_child_gets_an_error_and_the_parent_lives(selector):
     done = run_python(
         f"""{BUSY}
         if os.fork() == 0:
-            for call in (job.result, tensor.numpy, lambda: program.run({{"a": ones, "b": ones}})):
+            for call in (job.result, tensor.numpy, vkaccel.Device, lambda: program.run({{"a": ones, "b": ones}})):
                 try:
                     call()
                 except vkaccel.DeviceError as error:
@@ -70,4 +70,4 @@ def test_a_forked_child_gets_an_error_and_the_parent_lives(selector):
         """
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("cannot be used after fork") == 3
+    assert done.stdout.count("cannot be used after fork") == 4

@@ -21,11 +21,12 @@ def stale(shaders):
 def test_no_module_is_stale():
     assert not stale(build_shaders.SHADERS), "run `make shaders`"
     assert {path.stem for path in build_shaders.SPIRV.glob("*.spv")} == set(INDEX)
+    assert json.loads((build_shaders.SPIRV / "codes.json").read_text()) == build_shaders.codes()
 
 
 def test_an_edit_to_an_include_makes_its_users_stale(tmp_path):
     shaders = shutil.copytree(build_shaders.SHADERS, tmp_path / "shaders")
-    with (shaders / "include" / "vectors.glsl").open("a") as file:
+    with (shaders / "include" / "tensors.glsl").open("a") as file:
         file.write("// an edit\n")
     assert "matmul_tiles.ieee" in stale(shaders)
     assert "identity" not in stale(shaders)
@@ -36,7 +37,7 @@ def test_module_is_valid_and_is_what_the_index_describes(name):
     path = build_shaders.SPIRV / f"{name}.spv"
     assert hashlib.sha256(path.read_bytes()).hexdigest() == INDEX[name]["sha256"]
     assert build_shaders.interface(path.read_bytes()).items() <= INDEX[name].items()
-    subprocess.run(["spirv-val", "--target-env", "vulkan1.2", path], check=True)
+    subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "--uniform-buffer-standard-layout", path], check=True)
 
 
 def test_only_the_native_layer_imports_vulkan():

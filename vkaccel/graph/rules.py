@@ -6,8 +6,23 @@ from typing import Any
 
 from vkaccel.errors import InvalidGraphError
 from vkaccel.graph import inference as infer
-from vkaccel.graph.dtypes import ALL, BF16, BOOL, FP8E4M3, FP8E5M2, FP16, FP32, INT4, INT8, INT16, INT32, INT48, Array
-from vkaccel.graph.dtypes import DType, Shape
+from vkaccel.graph.dtypes import (
+    ALL,
+    BF16,
+    BOOL,
+    FP8E4M3,
+    FP8E5M2,
+    FP16,
+    FP32,
+    INT4,
+    INT8,
+    INT16,
+    INT32,
+    INT48,
+    Array,
+    DType,
+    Shape,
+)
 from vkaccel.graph.ir import Operator, TensorSpec
 from vkaccel.graph.signatures import REQUIRED, Call, Rule, Typing, dtype_of, matching_typings
 

@@ -55,7 +55,7 @@ class Rule:
 
     signature: str
     typings: Sequence[Typing]  # the builder's default comes first
-    # Checks the operator's ERROR_IF conditions. It gives the results' shape, or the results where no type variable does.
+    # Checks the ERROR_IF conditions. It gives the results' shape, or the results if the signature lists none.
     infer: Callable[["Call"], Shape | list[TensorSpec]]
     attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults, in the order of TOSA's schema
 

@@ -39,7 +39,7 @@ def check_nesting(depth: int) -> None:
 
 def shape_operands(graph: Graph) -> set[str]:
     """The tensors that serve as shapes."""
-    names = set()
+    names: set[str] = set()
     for operator in graph.operators:
         roles = RULES[operator.kind].roles if operator.kind in RULES else []
         names.update(name for role, name in zip(roles, operator.inputs, strict=False) if role.type == "shape")

@@ -1,6 +1,7 @@
 """Convolutions on the matrix-multiply core, which reads each patch of the input in place."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -72,18 +73,13 @@ def lower_convolution(node: Node) -> View:
 
 def lower_transpose_convolution(node: Node) -> View:
     """The results that lie a stride apart use the same taps, so each such grid is an ordinary convolution."""
-    planner, target, formula, (x, weights, *_) = node.planner, node.target(), with_bias(node), node.inputs
-    x = with_contiguous_rows(planner, x)
-    axes = list(
-        zip(
-            weights.shape[1:3],
-            node.attribute("stride"),
-            node.attribute("out_pad")[::2],
-            x.shape[1:3],
-            target.shape[1:3],
-            strict=True,
-        )
+    planner, target, formula, weights = node.planner, node.target(), with_bias(node), node.inputs[1]
+    image, strides, pads = (
+        with_contiguous_rows(planner, node.inputs[0]),
+        node.attribute("stride"),
+        node.attribute("out_pad"),
     )
+    axes = list(zip(weights.shape[1:3], strides, pads[::2], image.shape[1:3], target.shape[1:3], strict=True))
     if any(taps < stride for taps, stride, *_ in axes):  # some results have no taps, and only the bias
         evaluate(planner, formula, target)
 
@@ -95,12 +91,11 @@ def lower_transpose_convolution(node: Node) -> View:
                 found.append((used, results, Slide(len(used), 1, 1, first - len(used) + 1, size)))
         return found
 
-    for down, across in product(*(phases(*axis) for axis in axes)):
-        (*taps,), (*results,), (*geometry,) = zip(down, across, strict=True)
-        box = (range(target.shape[0]), *results, range(target.shape[3]))
-        kernel = weights.part((range(weights.shape[0]), *taps, range(weights.shape[3])))
-        grid = with_views(formula, lambda view, box=box: view.part(box))
-        _convolve(planner, x, kernel, geometry, zero_points(node, 3, 4), target.part(box), grid)
+    for (taps_y, down, y), (taps_x, across, x) in product(*(phases(*axis) for axis in axes)):
+        box = (range(target.shape[0]), down, across, range(target.shape[3]))
+        kernel = weights.along(1, taps_y).along(2, taps_x)
+        grid = with_views(formula, partial(View.part, box=box))
+        _convolve(planner, image, kernel, [y, x], zero_points(node, 3, 4), target.part(box), grid)
     return target
 
 

@@ -68,7 +68,7 @@ def multiply_matrices(
     formula: Formula,
     specialized: bool = False,
 ) -> None:
-    product = Product(*target.shape, a.shape[2])
+    product = Product(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
     tiling = choose_tiling(product, planner.limits, planner.strict, target.dtype == INT48, product.k)
     rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
     on_cpu = tiling.kernel == "matmul_lanes"

@@ -35,7 +35,7 @@ class Job:
         return self._work.wait(0)
 
     def cancel(self) -> None:
-        """Stops control flow at its next decision, after which `result` raises InputError. Other work runs to its end."""
+        """Stops control flow at its next decision, after which `result` raises InputError."""
         if isinstance(self._work, Steering):
             self._work.cancel()
 

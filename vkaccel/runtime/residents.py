@@ -13,12 +13,13 @@ from vkaccel.native.memory import ALIGNMENT, Buffer
 
 
 class Residents:
+    """Jobs in flight hold this, so it must not hold the Backend, whose end is what waits for them."""
+
     def __init__(self, backend: Backend, plan: Plan) -> None:
         backend.context.ensure_usable()
-        self._backend = backend
         self.pipelines = {dispatch.kernel: backend.pipelines.get(dispatch.kernel) for dispatch in plan.dispatches}
         self.buffers = {
-            storage: self._uploaded(storage.nbytes, values)
+            storage: _uploaded(backend, storage.nbytes, values)
             for storage, values in (*plan.constants.items(), *plan.variables.items())
         }
 
@@ -29,7 +30,7 @@ class Residents:
             block += [0] * (round_up(len(block) + 1, ALIGNMENT // 4) - len(block))
             spans[dispatch] = 4 * len(words), 4 * len(block)
             words += block
-        self._parameters = self._uploaded(4 * len(words), np.array(words, np.int64).astype(np.uint32))
+        self._parameters = _uploaded(backend, 4 * len(words), np.array(words, np.int64).astype(np.uint32))
         self._spans = spans
 
     def parameters(self, dispatch: Dispatch) -> Binding:
@@ -39,10 +40,11 @@ class Residents:
         """For a binding that a kernel declares and does not use."""
         return Binding(kind, self._parameters, 0, 16)
 
-    def _uploaded(self, nbytes: int, values: Array) -> Buffer:
-        buffer = self._backend.allocator.allocate(nbytes, "device")
-        self._backend.transfers.upload(buffer, values)
-        return buffer
+
+def _uploaded(backend: Backend, nbytes: int, values: Array) -> Buffer:
+    buffer = backend.allocator.allocate(nbytes, "device")
+    backend.transfers.upload(buffer, values)
+    return buffer
 
 
 def _packed(layout: Mapping[str, int], parameters: Mapping[str, Any]) -> list[int]:

@@ -80,7 +80,7 @@ class Slot:
         self._backend, self.recorder = backend, recorder
         self._ports: dict[tuple[str, bool], Port] = {}
         self._mirror_room = MIRROR_BYTES
-        self.status = plan.status and Status(backend, plan.status.spec, plan.faults)
+        self.status = None if plan.status is None else Status(backend, plan.status.spec, plan.faults)
         # The work that is using the slot, and its Job, unless the caller has dropped that.
         self.work: Work | None = None
         self.job: weakref.ref[Job]
