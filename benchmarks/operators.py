@@ -94,13 +94,7 @@ CASES = {
         lambda x: x[1:-1, 3:-2],
         ("Slice", {}, [[1, 3], [-1, -2], [0, 1]]),
     ),
-    "PAD": Case(
-        "layout",
-        matrix,
-        lambda b, x: b.pad(x, (1, 1, 3, 2)),
-        lambda x: np.pad(x, [(1, 1), (3, 2)]),
-        ("Pad", {}, [[1, 3, 1, 2]]),
-    ),
+    "PAD": Case("layout", matrix, lambda b, x: b.pad(x, (1, 1, 3, 2))),
     "CONCAT": Case(
         "layout",
         lambda s: [(s.rows, s.columns // 3), (s.rows, s.columns // 2)],
@@ -115,15 +109,14 @@ CASES = {
         lambda s: [(1, s.rows, s.columns)],
         lambda b, x: b.gather(x, np.random.default_rng(0).permutation(x.shape[1])[None]),
     ),
-    "REDUCE_SUM of rows": Case(
+    "REDUCE_SUM of rows": Case("reduction", matrix, lambda b, x: b.reduce_sum(x, axis=1), dtypes=FLOATS),
+    "REDUCE_MAX of rows": Case(
         "reduction",
         matrix,
-        lambda b, x: b.reduce_sum(x, axis=1),
-        lambda x: x.sum(1, keepdims=True),
-        ("ReduceSum", {}, [[1]]),
-        dtypes=FLOATS,
+        lambda b, x: b.reduce_max(x, axis=1),
+        lambda x: x.max(1, keepdims=True),
+        ("ReduceMax", {"axes": [1]}, []),
     ),
-    "REDUCE_MAX of rows": Case("reduction", matrix, lambda b, x: b.reduce_max(x, axis=1)),
     "REDUCE_MAX of columns": Case(
         "reduction",
         matrix,

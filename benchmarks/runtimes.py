@@ -44,7 +44,9 @@ def ncnn(workload, inputs, constants, folder):
     def run(feed):
         with net.create_extractor() as extractor:
             for number, x in enumerate(feed.values()):
-                extractor.input(f"in{number}", ncnn.Mat(x[0] if x.ndim > 1 and len(x) == 1 else x))
+                mat = ncnn.Mat(x[0] if x.ndim > 1 and len(x) == 1 else x)
+                # Its Vulkan path needs each channel to start on 16 bytes, as those of a clone do.
+                extractor.input(f"in{number}", mat.clone() if mat.dims > 2 and mat.cstep % 4 else mat)
             return np.array(extractor.extract("out0")[1])
 
     return run

@@ -4,6 +4,7 @@ import argparse
 import re
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from rich.table import Table
@@ -14,6 +15,8 @@ from benchmarks.peers import compare
 from benchmarks.workloads import WORKLOADS
 from vkaccel.diagnostics.ceilings import Ceilings, measure_ceilings
 from vkaccel.diagnostics.timing import duration, time_calls
+from vkaccel.lowering import lower
+from vkaccel.passes import prepare
 
 DTYPES = {"FP32": np.float32, "FP16": np.float16, "INT8": np.int8}
 
@@ -65,8 +68,10 @@ def matmul(device: vkaccel.Device, options: argparse.Namespace) -> Table:
     return table
 
 
-def on_device(device: vkaccel.Device, graph: vkaccel.Graph, inputs: dict[str, np.ndarray]) -> Callable[[], object]:
-    program = vkaccel.load(graph, device=device)
+def on_device(
+    device: vkaccel.Device, graph: vkaccel.Graph, inputs: dict[str, np.ndarray], **changes: str
+) -> Callable[[], object]:
+    program = vkaccel.Program(device, lower(prepare(graph), replace(device.limits, **changes)))
     tensors = {name: device.tensor(values) for name, values in inputs.items()}
     out = {spec.name: device.empty(spec.shape, spec.dtype) for spec in program.outputs}
     program.submit(tensors, out).result()
@@ -79,7 +84,9 @@ def yardstick(device: vkaccel.Device, flops: int, nbytes: int) -> tuple[Callable
     x = np.ones((1, 1024, 1024) if flops else nbytes // 8, np.float32)
     operand = builder.input("x", x.shape)
     result = builder.matmul(operand, x) if flops else builder.identity(operand)
-    return on_device(device, builder.build(result), {"x": x}), flops / 2**31 if flops else 1
+    # In the GPU class, IDENTITY is a plain copy of vec4s between storage buffers.
+    changes = {} if flops else {"kernel_class": "gpu"}
+    return on_device(device, builder.build(result), {"x": x}, **changes), flops / 2**31 if flops else 1
 
 
 def operators(device: vkaccel.Device, options: argparse.Namespace) -> Table:
@@ -120,7 +127,7 @@ def operators(device: vkaccel.Device, options: argparse.Namespace) -> Table:
                 against = (
                     f"{duration(times['ncnn'])}, {times['ncnn'] / times['vkaccel']:.1f}x"
                     if "ncnn" in times
-                    else "no layer"
+                    else "left out"
                 )
             table.add_row(case.family, name, "x".join(map(str, graph.inputs[0].shape)), *cells, against)
     return table

@@ -27,6 +27,7 @@ BINDING_KINDS = {0: "texels", 2: "parameters", 12: "storage"}  # by storage clas
 # The optional Vulkan feature behind each SPIR-V capability. A capability that is not listed stops the build.
 FEATURES = {
     1: None,  # Shader
+    11: "shaderInt64",
     47: None,  # ImageBuffer
     61: None,  # GroupNonUniform
     65: "subgroupShuffle",

@@ -1,7 +1,8 @@
 // Matrix products for CPU-class devices, where a subgroup is one SIMD register, loads are dear and shuffles are cheap.
 //
-// A workgroup is one subgroup, and computes ROWS x (LANES * VECTORS * 4) results. Each lane owns VECTORS groups of four
-// columns in all those rows. It loads its own columns of rhs, but only one row in LANES of lhs: shuffles hand it the rest.
+// A workgroup is one subgroup, and each lane sums ROWS rows of VECTORS groups of four columns. The lanes lie side by side
+// along the columns, or along the rows if DOWN. Each loads its own part of that operand. The other operand is the same
+// for all, so each loads only one part in LANES of it, and shuffles hand it the rest.
 // Workgroups: x along columns, y along rows, z along slices.
 #version 460
 #extension GL_KHR_shader_subgroup_shuffle : require
@@ -13,37 +14,70 @@ layout(constant_id = 70) const uint LANES = 8;
 layout(constant_id = 71) const uint ROWS = 32;
 layout(constant_id = 72) const uint VECTORS = 1;
 layout(constant_id = 73) const uint STEP = 8;  // k per trip: 4 or 8
+layout(constant_id = 74) const bool DOWN = false;
 layout(local_size_x_id = 70) in;
 
-const uint ROW_GROUPS = (ROWS + LANES - 1) / LANES;
+// How far apart a lane's rows are, and its groups of columns.
+const uint ROW_GAP = DOWN ? LANES : 1, COLUMN_GAP = DOWN ? 4 : 4 * LANES;
 
-void main() {
-    Slice slice = slice_at(gl_WorkGroupID.z);
-    uint lane = gl_SubgroupInvocationID;
-    uint top = gl_WorkGroupID.y * ROWS;
-    uint left = (gl_WorkGroupID.x * LANES * VECTORS + lane) * 4;
+Quad sums[ROWS * VECTORS];
 
-    Row rows[ROW_GROUPS];
+void across_columns(Slice slice, uint top, uint left) {
+    const uint LOADS = (ROWS + LANES - 1) / LANES;
+    Row rows[LOADS];
     int column_starts[VECTORS];
-    UNROLLED(group, ROW_GROUPS) rows[group] = lhs_row(slice, top + group * LANES + lane);
-    UNROLLED(v, VECTORS) column_starts[v] = rhs_columns(slice, left + v * LANES * 4);
-
-    Quad sums[ROWS * VECTORS];
-    UNROLLED(row, ROWS) UNROLLED(v, VECTORS) sums[row * VECTORS + v] = initial_sums(slice, top + row, left + v * LANES * 4);
+    UNROLLED(load, LOADS) rows[load] = lhs_row(slice, top + load * LANES + gl_SubgroupInvocationID);
+    UNROLLED(v, VECTORS) column_starts[v] = rhs_columns(slice, left + v * COLUMN_GAP);
 
     for (uint k = slice.k; k < slice.k_end; k += STEP) {
         uvec4 b[STEP * VECTORS];
         UNROLLED(t, STEP) UNROLLED(v, VECTORS) b[t * VECTORS + v] = load_rhs(slice, column_starts[v], k + t);
 
-        Run own_row;
+        Run loaded;
         UNROLLED(row, ROWS) {
-            if (row % LANES == 0) own_row = load_lhs(slice, rows[row / LANES], k, STEP);
+            if (row % LANES == 0) loaded = load_lhs(slice, rows[row / LANES], k, STEP);
             UNROLLED(t, STEP) {
-                uvec4 a = uvec4(subgroupShuffle(own_row.quads[t / 4].low[t % 4], row % LANES));
+                uvec4 a = uvec4(subgroupShuffle(loaded.quads[t / 4].low[t % 4], row % LANES));
                 UNROLLED(v, VECTORS) sums[row * VECTORS + v] = multiply_add(OPCODE, a, b[t * VECTORS + v], sums[row * VECTORS + v]);
             }
         }
     }
+}
 
-    UNROLLED(row, ROWS) UNROLLED(v, VECTORS) store_sums(slice, top + row, left + v * LANES * 4, sums[row * VECTORS + v]);
+void down_rows(Slice slice, uint top, uint left) {
+    // One trip's groups of rhs are numbered along k first, and dealt out to the lanes.
+    const uint LOADS = (STEP * VECTORS + LANES - 1) / LANES;
+    Row rows[ROWS];
+    int column_starts[LOADS];
+    UNROLLED(row, ROWS) rows[row] = lhs_row(slice, top + row * ROW_GAP);
+    UNROLLED(load, LOADS) column_starts[load] = rhs_columns(slice, left + (load * LANES + gl_SubgroupInvocationID) / STEP * 4);
+
+    for (uint k = slice.k; k < slice.k_end; k += STEP) {
+        Run a[ROWS];
+        UNROLLED(row, ROWS) a[row] = load_lhs(slice, rows[row], k, STEP);
+
+        uvec4 loaded;
+        UNROLLED(group, STEP * VECTORS) {
+            uint v = group / STEP, t = group % STEP;
+            if (group % LANES == 0) loaded = load_rhs(slice, column_starts[group / LANES], k + (group + gl_SubgroupInvocationID) % STEP);
+            uvec4 b = subgroupShuffle(loaded, group % LANES);
+            UNROLLED(row, ROWS) {
+                sums[row * VECTORS + v] = multiply_add(OPCODE, uvec4(a[row].quads[t / 4].low[t % 4]), b, sums[row * VECTORS + v]);
+            }
+        }
+    }
+}
+
+void main() {
+    Slice slice = slice_at(gl_WorkGroupID.z);
+    uint top = gl_WorkGroupID.y * ROWS * ROW_GAP + (DOWN ? gl_SubgroupInvocationID : 0);
+    uint left = gl_WorkGroupID.x * VECTORS * COLUMN_GAP + (DOWN ? 0 : 4 * gl_SubgroupInvocationID);
+
+    UNROLLED(row, ROWS) UNROLLED(v, VECTORS) sums[row * VECTORS + v] = initial_sums(slice, top + row * ROW_GAP, left + v * COLUMN_GAP);
+    if (DOWN) {
+        down_rows(slice, top, left);
+    } else {
+        across_columns(slice, top, left);
+    }
+    UNROLLED(row, ROWS) UNROLLED(v, VECTORS) store_sums(slice, top + row * ROW_GAP, left + v * COLUMN_GAP, sums[row * VECTORS + v]);
 }

@@ -34,10 +34,16 @@ Quad ranked(Quad term, ivec4 number) {
     if (RANKED_BY == 0) return term;
     uvec4 key = term.low;
     if (RANKED_BY != OP_INT_MAX) {
-        key = mix(key, SIGN - key, greaterThanEqual(key, uvec4(SIGN)));
+        uvec4 negative = uvec4(ivec4(key) >> 31);
+        key = (key & ~SIGN ^ negative) - negative;
         key = mix(key, uvec4(RANKED_BY == OP_FLOAT_MAX ? ~SIGN : SIGN), is_nan(term.low));
     }
     return Quad(~(uvec4(number) + geometry.first_term), key);
+}
+
+// Terms come in order, so for ARGMAX a later one wins only if it is larger.
+Quad with_term(Quad total, Quad term) {
+    return RANKED_BY == 0 ? combine(OPCODE, total, term) : choose(greaterThan(ivec4(term.high), ivec4(total.high)), term, total);
 }
 
 Quad neutral() {
@@ -49,7 +55,7 @@ Run across_rows(int start, uint slice, int position) {
     int first = int(slice * geometry.depth), end = min(first + int(geometry.depth), int(geometry.terms));
     for (int term = first; term < end; term++) {
         Run run = load_from_row(SOURCE, start + term * geometry.term_stride, position);
-        UNROLLED(q, QUADS) totals.quads[q] = combine(OPCODE, totals.quads[q], ranked(run.quads[q], ivec4(term)));
+        UNROLLED(q, QUADS) totals.quads[q] = with_term(totals.quads[q], ranked(run.quads[q], ivec4(term)));
     }
     return totals;
 }
@@ -63,7 +69,7 @@ Run along_row(int start, uint slice) {
         UNROLLED(q, SPAN / 4) {
             ivec4 numbers = term + int(q * 4) + LANE;
             Quad terms = ranked(run.quads[q], numbers);
-            total = combine(OPCODE, total, RAGGED ? choose(lessThan(numbers, ivec4(end)), terms, neutral()) : terms);
+            total = with_term(total, RAGGED ? choose(lessThan(numbers, ivec4(end)), terms, neutral()) : terms);
         }
     }
     return run_of(combine_lanes(OPCODE, total));

@@ -50,6 +50,7 @@ const uint OP_COS = 44;
 const uint OP_TANH = 45;
 const uint OP_SIGMOID = 46;
 const uint OP_ERF = 47;
+const uint OP_SCALE_WIDE = 48;
 
 Quad wide_add(Quad a, Quad b) {
     uvec4 low = a.low + b.low;
@@ -96,12 +97,13 @@ Quad as_sum(uint addition, Quad sum) {
 }
 
 // (value * multiplier + half) >> shift in 64 bits, where half rounds to nearest: TOSA's apply_scale.
-Quad scale(Quad value, Quad multiplier, uvec4 shift, bool double_round) {
+Quad scale(Quad value, Quad multiplier, uvec4 shift, uint opcode) {
     Quad product;
     umulExtended(value.low, multiplier.low, product.high, product.low);
-    product.high += value.high * multiplier.low + value.low * multiplier.high;
+    // The high half of a 32-bit number is a mask.
+    product.high += (opcode == OP_SCALE_WIDE ? value.high * multiplier.low : -(value.high & multiplier.low)) - (multiplier.high & value.low);
     bvec4 far = greaterThan(shift, uvec4(31));
-    if (double_round) product = wide_add(product, quad(mix(uvec4(0), value.high << 31 | 1 << 30, far)));
+    if (opcode == OP_SCALE_DOUBLE_ROUND) product = wide_add(product, quad(mix(uvec4(0), value.high << 31 | 1 << 30, far)));
     uvec4 half_bit = mix(uvec4(1) << (shift - 1 & 31), uvec4(0), equal(shift, uvec4(0)));
     product = wide_add(product, choose(greaterThan(shift, uvec4(32)), Quad(uvec4(0), half_bit), Quad(half_bit, uvec4(0))));
     shift &= 31;
@@ -144,7 +146,8 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     case OP_CLZ: return quad(31 - findMSB(a.low));
     case OP_SELECT: return choose(bvec4(i), b, c);
     case OP_SCALE:
-    case OP_SCALE_DOUBLE_ROUND: return scale(a, b, c.low, opcode == OP_SCALE_DOUBLE_ROUND);
+    case OP_SCALE_WIDE:
+    case OP_SCALE_DOUBLE_ROUND: return scale(a, b, c.low, opcode);
     case OP_TO_INT: return quad(to_int(x));
     case OP_TO_FLOAT: return quad(vec4(i));
     case OP_TO_FLOAT_ODD: return quad(to_float_odd(i));

@@ -50,9 +50,21 @@ layout(binding = 0, std430) uniform Parameters {
     Geometry geometry;
 };
 
+#ifdef TEXELS
+// CPU drivers store lane by lane and component by component, so wider components halve the cost.
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#define PAIR uint64_t
+#define VECTOR u64vec2
+#define pair(low, high) pack64(uvec2(low, high))
+#else
+#define PAIR uvec2
+#define VECTOR uvec4
+#define pair uvec2
+#endif
+
 layout(binding = 1) buffer TargetWords { uint target_words[]; };
-layout(binding = 1) buffer TargetPairs { uvec2 target_pairs[]; };
-layout(binding = 1) buffer TargetVectors { uvec4 target_vectors[]; };
+layout(binding = 1) buffer TargetPairs { PAIR target_pairs[]; };
+layout(binding = 1) buffer TargetVectors { VECTOR target_vectors[]; };
 
 #ifdef TEXELS
 // CPU drivers fetch a texel with one vector load a lane, and a storage buffer's vector with four checked scalar loads.
@@ -78,8 +90,8 @@ uvec4 fetch_vector(uint source, int wanted) {
 uint fetch_word(uint source, int wanted) {
 #ifdef TEXELS
     uvec4 vector = fetch_vector(source, wanted >> 2);
-    uvec2 pair = (wanted & 2) != 0 ? vector.zw : vector.xy;
-    return (wanted & 1) != 0 ? pair.y : pair.x;
+    uvec2 nearer = (wanted & 2) != 0 ? vector.zw : vector.xy;
+    return (wanted & 1) != 0 ? nearer.y : nearer.x;
 #else
     uint index = min(uint(wanted), last_vectors[source] * 4 + 3);
     EACH_SOURCE(WORD_CASE)
@@ -217,8 +229,10 @@ void store(int start, int position, Run run) {
 
     if (STORES_WHOLE_RUNS && first == 0 && end == RUN_BYTES) {
         if (RUN_BYTES == 4) target_words[at >> 2] = words[0];
-        if (RUN_BYTES == 8) target_pairs[at >> 3] = uvec2(words[0], words[1]);
-        UNROLLED(v, RUN_BYTES / 16) target_vectors[(at >> 4) + v] = uvec4(words[4 * v], words[4 * v + 1], words[4 * v + 2], words[4 * v + 3]);
+        if (RUN_BYTES == 8) target_pairs[at >> 3] = pair(words[0], words[1]);
+        UNROLLED(v, RUN_BYTES / 16) {
+            target_vectors[(at >> 4) + v] = VECTOR(pair(words[4 * v], words[4 * v + 1]), pair(words[4 * v + 2], words[4 * v + 3]));
+        }
         return;
     }
     int skew = TARGET_ALIGNMENT < 4 ? at & 3 : 0;

@@ -13,6 +13,8 @@ from vkaccel.lowering.split import Axis
 from vkaccel.lowering.views import Box, View, merged
 
 _STATUS_BINDING = 10
+# Up to this size a CPU starts identity.comp sooner. Past it, the texel loads of move.comp are faster.
+_FEW_BYTES = 2**14
 _BIT_TYPES = {1: UINT8, 2: UINT16, 4: INT32, 8: INT48}
 # Cuts at multiples of this keep the runs of any type aligned.
 ALIGNED_CUTS = (64, 1)
@@ -101,7 +103,8 @@ def padded(planner: Planner, view: View, widths: Sequence[tuple[int, int]], fill
 
 def copy(planner: Planner, source: View, target: View) -> None:
     source, target = merged([as_bits(source), as_bits(target)])
-    if all(view.dense and view.nbytes == view.storage.spec.nbytes for view in (source, target)):
+    whole = all(view.dense and view.nbytes == view.storage.spec.nbytes for view in (source, target))
+    if whole and not (planner.on_cpu and source.nbytes > _FEW_BYTES):
         _copy_whole(planner, source, target)
         return
     block = VECTOR_BYTES // source.dtype.itemsize
@@ -129,9 +132,7 @@ def move(
     """A binding that may be written cannot share the spare one, so without a status the target stands in."""
     windows = {_STATUS_BINDING: status or planner.window(target.transposed(()), written=True)}
     parameters = {"runs": divisor(launch.runs), **parameters}
-    return launch.items(
-        "move", launch.rows * launch.runs, constants, parameters, texels=launch.loads_vectors, windows=windows
-    )
+    return launch.items("move", launch.rows * launch.runs, constants, parameters, windows=windows)
 
 
 def _copy_whole(planner: Planner, source: View, target: View) -> None:

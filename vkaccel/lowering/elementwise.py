@@ -25,8 +25,7 @@ def evaluate(planner: Planner, formula: Formula, target: View) -> None:
 
     def build(box: Box) -> Dispatch:
         launch = Launch(planner, target.part(box), (), program.with_views(lambda view: view.part(box)), rows="free")
-        texels = launch.loads_vectors and program.table is None
-        return launch.items("map", launch.rows * launch.runs, {}, {"runs": divisor(launch.runs)}, texels=texels)
+        return launch.items("map", launch.rows * launch.runs, {}, {"runs": divisor(launch.runs)})
 
     planner.emit(axes_of(target.shape), build)
 
@@ -151,9 +150,8 @@ def _rescale(node: Node, operands: Sequence[Formula]) -> Formula:
     if source.itemsize < 4:
         x = step("INT_SUB", x, Number(before))
     # SINGLE_ROUND is within what INEXACT_ROUND allows.
-    x = step(
-        "SCALE_DOUBLE_ROUND" if node.attribute("rounding_mode") == "DOUBLE_ROUND" else "SCALE", x, multiplier, shift
-    )
+    opcode = "SCALE_DOUBLE_ROUND" if node.attribute("rounding_mode") == "DOUBLE_ROUND" else "SCALE"
+    x = step("SCALE_WIDE" if source == INT48 else opcode, x, multiplier, shift)
     if result.itemsize < 4:
         x = saturated(step("INT_ADD", x, Number(after)), result)
     return rounded(x, node.result.dtype) if result.kind == "u" else x

@@ -65,7 +65,7 @@ def _pass(planner: Planner, parts: list[View], done: int, radix_bits: int, direc
             "leg_strides": [view.strides[5] for view in (*sources, target)],
             "direction": number(direction, FP32).bits,
         }
-        return launch.items("fft", launch.rows, constants, parameters, work=radix * launch.traffic, texels=False)
+        return launch.items("fft", launch.rows, constants, parameters, work=radix * launch.traffic)
 
     planner.emit(list(map(Axis, target.shape[:5])), build)
     return result

@@ -97,10 +97,6 @@ class Launch:
         each = sum(view.dtype.itemsize for view in self._views.values()) * WORK_PER_BYTE
         return self.rows * self.runs * self.run * (each + 16 * len(self._program.steps if self._program else ()))
 
-    @property
-    def loads_vectors(self) -> bool:
-        return all(self._access(slot) != "SCATTERED" for slot in self._views)
-
     def items(
         self,
         kernel: str,
@@ -110,7 +106,6 @@ class Launch:
         *,
         trips_each: int = 0,
         work: int = 0,
-        texels: bool = True,
         windows: Mapping[int, Window] | None = None,
     ) -> Dispatch:
         """For a kernel that includes items.glsl. `trips_each` are those of the loops within one item."""
@@ -127,7 +122,6 @@ class Launch:
             (ceil_div(count, width * trips), 1, 1),
             trips * (1 + trips_each),
             work,
-            texels,
             windows,
         )
 
@@ -139,10 +133,9 @@ class Launch:
         workgroups: tuple[int, int, int],
         loop_trips: int,
         work: int,
-        texels: bool = True,
         windows: Mapping[int, Window] | None = None,
     ) -> Dispatch:
-        """`work` is that beyond the traffic. `texels` lets a CPU load through them. `windows` are the kernel's own."""
+        """`work` is that beyond the traffic. `windows` are the kernel's own."""
         slots, most_axes = range(self._target + 1), codes()["MAX_RANK"]
         assert len(self.shape) <= most_axes
         constants = {
@@ -177,7 +170,7 @@ class Launch:
             _TARGET_BINDING if slot == self._target else _FIRST_SOURCE_BINDING + slot: w
             for slot, w in self._windows.items()
         }
-        chosen = self._planner.kernel(kernel, constants, texels and self._planner.on_cpu)
+        chosen = self._planner.kernel(kernel, constants)
         return Dispatch(chosen, {**bound, **(windows or {})}, parameters, workgroups, loop_trips, work + self.traffic)
 
     def _chosen_row_rank(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 SHUFFLE = "subgroupShuffle"
+INT64 = "shaderInt64"
 IEEE_FLOATS = "shaderSignedZeroInfNanPreserveFloat32"
 ROUND_TO_EVEN = "shaderRoundingModeRTEFloat32"
 
@@ -13,7 +14,7 @@ class DeviceLimits:
     """Plain data, so that a plan can be made for a device that is not there. The defaults fit a modest GPU."""
 
     kernel_class: Literal["cpu", "gpu"] = "gpu"
-    features: frozenset[str] = frozenset({SHUFFLE, IEEE_FLOATS, ROUND_TO_EVEN})
+    features: frozenset[str] = frozenset({SHUFFLE, INT64, IEEE_FLOATS, ROUND_TO_EVEN})
     subgroup_size: int = 4  # the smallest that the driver may pick
     max_invocations: int = 128
     max_workgroup_size: tuple[int, int] = (128, 128)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vkaccel.lowering.limits import SHUFFLE, DeviceLimits
+from vkaccel.lowering.limits import INT64, SHUFFLE, DeviceLimits
 from vkaccel.lowering.plan import VECTOR_BYTES, ceil_div, round_up
 
 
@@ -45,8 +45,8 @@ def choose_tiling(product: Product, limits: DeviceLimits, strict: bool, wide: bo
     """`wide` sums have 64 bits. A row of lhs comes in contiguous stretches, each filled up to whole loads."""
     if limits.kernel_class == "cpu":
         lanes = min(limits.subgroup_size, 16)
-        if SHUFFLE in limits.features and product.n > lanes:
-            return _lanes(product, lanes, 16 if wide else 32, stretch)
+        if {SHUFFLE, INT64} <= limits.features and (product.n > lanes or (product.n > 1 and product.m >= 2 * lanes)):
+            return _lanes(product, lanes, wide, stretch)
         return _thin(product, invocations=lanes, sharers=1)
     if min(product.m, product.n) > 8:
         return _tiles(product, limits)
@@ -68,14 +68,24 @@ def choose_slice(product: Product, tiling: Tiling, limits: DeviceLimits, strict:
     return product.k if strict or slices < 2 else round_up(ceil_div(product.k, slices), tiling.step)
 
 
-def _lanes(product: Product, lanes: int, most_rows: int, stretch: int) -> Tiling:
-    # 128 sums a lane is where the cost of loads, which a larger tile shares out, meets that of the code's size.
-    rows = _even_share(product.m, most_rows)
-    vectors = _even_share(ceil_div(product.n, 4 * lanes), min(4, most_rows // rows))
+def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
+    # A larger tile shares out the cost of loads, but its code is slower to compile and to fetch.
+    quads = 32 if min(product.m, product.n, product.k) >= 256 and not wide else 16
     step = 8 if round_up(stretch, 8) <= 1.1 * round_up(stretch, 4) else 4
-    columns = lanes * vectors * 4
-    constants = {"LANES": lanes, "ROWS": rows, "VECTORS": vectors, "STEP": step}
-    return Tiling("matmul_lanes", constants, rows, columns, step, panel=columns, load=step)
+
+    def tiling(rows: int, vectors: int, down: bool) -> Tiling:
+        constants = {"LANES": lanes, "ROWS": rows, "VECTORS": vectors, "STEP": step, "DOWN": down}
+        height, width = (rows * lanes, 4 * vectors) if down else (rows, 4 * vectors * lanes)
+        return Tiling("matmul_lanes", constants, height, width, step, panel=width, load=step)
+
+    def cost(tiling: Tiling) -> float:
+        """Lanes down the rows fit any number of columns, but each sum costs about a quarter more."""
+        return tiling.tiles(product) * tiling.rows * tiling.columns * (1.25 if tiling.constants["DOWN"] else 1)
+
+    rows, vectors = _even_share(product.m, quads), _even_share(ceil_div(product.n, 4), 6)
+    across = tiling(rows, _even_share(ceil_div(product.n, 4 * lanes), min(4, max(1, quads // rows))), False)
+    down = tiling(_even_share(ceil_div(product.m, lanes), min(6, 18 // vectors)), vectors, True)
+    return min(across, down, key=cost)
 
 
 def _thin(product: Product, invocations: int, sharers: int) -> Tiling:

@@ -9,7 +9,7 @@ import numpy as np
 from vkaccel.errors import UnsupportedError
 from vkaccel.graph.dtypes import INT32, Array, DType, Shape
 from vkaccel.graph.ir import Operator, TensorSpec
-from vkaccel.lowering.limits import IEEE_FLOATS, DeviceLimits
+from vkaccel.lowering.limits import IEEE_FLOATS, INT64, DeviceLimits
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Kernel, Storage, Window, round_up
 from vkaccel.lowering.split import Axis, split
 from vkaccel.lowering.views import Box, View
@@ -61,9 +61,14 @@ class Planner:
         size, stored = view.dtype.itemsize, self.constants[view.storage].reshape(-1).view(np.uint8)
         return np.ndarray(view.shape, view.dtype, stored.data, view.offset * size, [s * size for s in view.strides])
 
-    def kernel(self, name: str, constants: Mapping[str, int], texels: bool = False) -> Kernel:
-        """Picks the float mode of a kernel that has them."""
-        name += ".texels" * texels
+    def kernel(self, name: str, constants: Mapping[str, int]) -> Kernel:
+        """Picks the variant: how it loads, and its float mode."""
+        if (
+            self.on_cpu
+            and INT64 in self.limits.features
+            and any(other.startswith(f"{name}.texels") for other in modules())
+        ):
+            name += ".texels"
         if name not in modules():
             strict = self.strict and f"{name}.strict" in modules()
             name += ".strict" if strict else ".ieee" if IEEE_FLOATS in self.limits.features else ".plain"

@@ -7,7 +7,7 @@ from vkaccel.lowering.copying import ALIGNED_CUTS, copied
 from vkaccel.lowering.elementwise import extreme
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, compiled, number, step
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
-from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div
+from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.split import Axis
 from vkaccel.lowering.sums import addition, sum_type
@@ -17,7 +17,8 @@ from vkaccel.spirv import codes
 _FLOAT_NEUTRALS = {"ADD": 0.0, "MUL": 1.0, "MAX": -np.inf, "MIN": np.inf, "MAX_NUMBER": np.nan, "MIN_NUMBER": np.nan}
 # What a reduction starts from, as 64 bits.
 NEUTRALS = {f"FLOAT_{name}": number(value, FP32).bits for name, value in _FLOAT_NEUTRALS.items()}
-NEUTRALS |= {"INT_ADD": 0, "INT_MAX": -(2**31), "INT_MIN": 2**31 - 1, "WIDE_ADD": 0, "WIDE_MAX": -(2**63)}
+NEUTRALS |= {"INT_ADD": 0, "INT_MAX": -(2**31), "INT_MIN": 2**31 - 1, "WIDE_ADD": 0}
+NEUTRALS["WIDE_MAX"] = -(2**63) + 2**32 - 1  # for ARGMAX: the least term, at index 0
 
 
 def lower_reduction(node: Node) -> View:
@@ -80,7 +81,7 @@ class _Pass:
         # A slice must be deep enough to pay for its partial result, and there should be enough to keep the device busy.
         busy, shallowest = (256, 256) if planner.on_cpu else (2**17, 16)
         # A CPU prefetches only so many streams, which is what far-apart terms are.
-        deepest = 32 if planner.on_cpu and abs(stride) * size > 256 else 4096
+        deepest = 128 if planner.on_cpu and abs(stride) * size > 256 else 4096
         self._block = min(32, ceil_div(loads, shallowest)) if along and not planner.on_cpu else 1
         reach = self._block * (self._span or abs(stride) or 1) * size
         deepest = max(2, min(deepest, room // reach, planner.limits.max_loop_trips - 1))
@@ -95,9 +96,8 @@ class _Pass:
         name, rank = self._terms.storage.spec.name, len(outer)
         if self._span:
             return self._planner.scratch(name, (*outer, last, self.slices), dtype)
-        return self._planner.scratch(name, (*outer, self.slices, last), dtype).transposed(
-            [*range(rank), rank + 1, rank]
-        )
+        aligned = self._planner.scratch(name, (*outer, self.slices, round_up(last, 16) if last > 64 else last), dtype)
+        return aligned.along(-1, range(last)).transposed([*range(rank), rank + 1, rank])
 
     def emit(self, opcode: str, ranked_by: str, target: View, program: MicroProgram) -> None:
         planner, terms, rank = self._planner, self._terms, len(self._terms.shape) - 1
@@ -131,9 +131,7 @@ class _Pass:
                 "neutral": (NEUTRALS[opcode], NEUTRALS[opcode] >> 32),
             }
             count, work = launch.rows * launch.runs, reach.nbytes * WORK_PER_BYTE
-            return launch.items(
-                "reduce", count, constants, parameters, trips_each=self._depth, work=work, texels=launch.loads_vectors
-            )
+            return launch.items("reduce", count, constants, parameters, trips_each=self._depth, work=work)
 
         *outer, last, _ = terms.shape
         planner.emit([*map(Axis, outer), Axis(last, ALIGNED_CUTS), Axis(self._blocks)], build)

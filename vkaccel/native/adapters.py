@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from vkaccel.errors import DeviceError, InputError, NoDeviceError
-from vkaccel.lowering.limits import IEEE_FLOATS, ROUND_TO_EVEN, SHUFFLE, DeviceLimits
+from vkaccel.lowering.limits import IEEE_FLOATS, INT64, ROUND_TO_EVEN, SHUFFLE, DeviceLimits
 from vkaccel.native.api import Handle, Structs, listing, text, vk
 from vkaccel.native.instance import API_VERSION, instance, no_driver
 
@@ -119,6 +119,10 @@ def _describe(handle: Handle) -> Adapter | str:
     features = {feature for feature in (IEEE_FLOATS, ROUND_TO_EVEN) if getattr(v12, feature)}
     if v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT:
         features.add(SHUFFLE)
+    offered_features = structs.new("VkPhysicalDeviceFeatures")
+    vk.vkGetPhysicalDeviceFeatures(handle, offered_features)
+    if offered_features.shaderInt64:
+        features.add(INT64)
     reported = core.limits
     limits = DeviceLimits(
         kernel_class="cpu" if kind == "cpu" else "gpu",

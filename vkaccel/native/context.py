@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vkaccel.errors import DeviceError, DeviceLostError
+from vkaccel.lowering.limits import INT64
 from vkaccel.native.adapters import Adapter
 from vkaccel.native.api import Handle, Structs, check, vk
 from vkaccel.native.instance import forked
@@ -45,6 +46,7 @@ class Context:
         info = structs.new(
             "VkDeviceCreateInfo",
             pNext=structs.new("VkPhysicalDeviceVulkan12Features", uniformBufferStandardLayout=True),  # 1.2 requires it
+            pEnabledFeatures=structs.new("VkPhysicalDeviceFeatures", shaderInt64=INT64 in adapter.limits.features),
             queueCreateInfoCount=1,
             pQueueCreateInfos=queue,
             enabledExtensionCount=len(extensions),
