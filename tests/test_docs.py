@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from scripts import operator_table
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,3 +21,7 @@ def test_demo(selector):
     done = run_python((ROOT / "examples" / "demo.py").read_text("utf-8"))
     assert (done.returncode, done.stderr) == (0, "")
     assert "Check:  passed" in done.stdout
+
+
+def test_the_operator_table_is_current():
+    assert operator_table.PAGE.read_text("utf-8") == operator_table.page(), "run `python -m scripts.operator_table`"

@@ -7,9 +7,11 @@ import pytest
 import vkaccel
 from tests.support import matmul_graph
 from vkaccel import InputError, InvalidGraphError, TensorSpec, UnsupportedError
+from vkaccel.formats.tosa import schema
 from vkaccel.graph.arrays import converted
 from vkaccel.graph.ir import Operator
-from vkaccel.lowering import admit
+from vkaccel.graph.rules import RULES
+from vkaccel.lowering import CONTROL_FLOW, LOWERINGS, admit
 from vkaccel.passes import prepare
 
 GRAPH = matmul_graph(1, 2, 3, 4)
@@ -131,3 +133,47 @@ def test_conversion_keeps_every_value_or_refuses(value, source, target, survives
     else:
         with pytest.raises(InputError, match="does not fit"):
             converted(array, np.dtype(target), "x")
+
+
+@pytest.mark.parametrize(
+    ("add", "error", "message"),
+    [
+        (lambda b, x: b.operator("GELU", x), InputError, "no operator 'GELU'"),
+        (lambda b, x: b.reduce_sum(x), InputError, "needs axis="),
+        (lambda b, x: b.reduce_sum(x, 1), InputError, "pass attributes by name"),
+        (lambda b, x: b.reduce_sum(x, axis=1.5), InputError, "axis=1.5; it wants integer"),
+        (lambda b, x: b.reduce_sum(x, axis=-1), InvalidGraphError, "axis is -1"),
+        (lambda b, x: b.maximum(x, x, nan_mode="skip"), InputError, "PROPAGATE or IGNORE"),
+        (lambda b, x: b.abs(x, axis=0), InputError, "has no 'axis'"),
+        (lambda b, x: b.add(x), InputError, "needs its operand 'input2'"),
+        (lambda b, x: b.add(x, [1.0]), InvalidGraphError, "one rank"),
+        (lambda b, x: b.cast(x), InputError, "needs dtype= one of"),
+        (lambda b, x: b.clz(x), InvalidGraphError, "must be int32"),
+        (lambda b, x: b.variable_read("v"), InvalidGraphError, "no variable named 'v'"),
+        (lambda b, x: b.variable_write(b.variable("v", 0.0), x), InvalidGraphError, "cannot hold"),
+        (lambda b, x: b.max_pool2d(x, kernel=(2, 2), stride=(2, 2)), InvalidGraphError, "stride 2 leaves 1 over"),
+        (lambda b, x: b.max_pool2d(x, kernel=(9000, 1)), InvalidGraphError, "from 1 to 8192"),
+    ],
+)
+def test_builder_mistakes_are_named(add, error, message):
+    builder = vkaccel.GraphBuilder()
+    with pytest.raises(error, match=message):
+        add(builder, builder.input("x", (1, 5, 4, 3)))
+
+
+def test_every_operator_of_tosa_has_a_rule_and_a_lowering():
+    standard = {kind for code, kind in schema.OPERATORS.items() if code <= 75}
+    assert standard - RULES.keys() == {"CONST", "CONST_SHAPE", "VARIABLE", "CUSTOM"}
+    assert RULES.keys() <= LOWERINGS.keys() | CONTROL_FLOW.keys()
+
+
+def test_control_flow_nests_six_deep():
+    def nested(depth):
+        builder = vkaccel.GraphBuilder()
+        x = builder.input("x", (), bool)
+        inner = depth and nested(depth - 1)
+        return builder.build(*(builder.cond_if(x, x, then_graph=inner, else_graph=inner) if depth else [x]))
+
+    admit(nested(6))
+    with pytest.raises(InvalidGraphError, match="more than 6 deep"):
+        nested(7)

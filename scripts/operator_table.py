@@ -1,0 +1,37 @@
+"""Rewrites the table in docs/operators.md from the operator rules. Usage: python -m scripts.operator_table"""
+
+from itertools import groupby
+from pathlib import Path
+
+from vkaccel.graph import dtypes
+from vkaccel.graph.rules import RULES
+from vkaccel.graph.signatures import REQUIRED, Rule, dtype_of
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
+HEADING = "| Operators | Operands | Attributes | Types |\n|---|---|---|---|\n"
+NAMES = {
+    dtype: str(dtype).replace("float", "fp").replace("bfp", "bf").replace("int64", "int48") for dtype in dtypes.ALL
+}
+
+
+def cells(rule: Rule) -> str:
+    operands = (f"{'*' * role.many}{role.name}{'=0' * role.optional}{'†' * role.constant}" for role in rule.roles)
+    attributes = (name if value is REQUIRED else f"{name}={value}" for name, value in rule.attributes.items())
+    results: dict[str, dict[str, None]] = {}
+    for typing in filter(None, rule.typings):
+        given = "×".join(dict.fromkeys(NAMES[typing[key]] for key in "TW" if key in typing))
+        results.setdefault(given, {})[NAMES[dtype_of(rule.results[0], typing)]] = None
+    types = (given if list(found) == [given] else f"{given} → {'/'.join(found)}" for given, found in results.items())
+    return " | ".join(
+        ", ".join(column).replace("*", r"\*") for column in (operands, attributes, list(types) or ["any"])
+    )
+
+
+def page() -> str:
+    kinds = sorted(RULES, key=lambda kind: (cells(RULES[kind]), kind))
+    rows = sorted(f"| {', '.join(group)} | {row} |\n" for row, group in groupby(kinds, lambda kind: cells(RULES[kind])))
+    return PAGE.read_text("utf-8").partition(HEADING)[0] + HEADING + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
