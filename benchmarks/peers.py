@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 TOLERANCE = 1e-4
 
@@ -25,7 +25,9 @@ class Worker:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         # Idle BLAS threads spin, on the cores that a CPU driver needs.
         quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        self._process = stack.enter_context(subprocess.Popen(command, text=True, env=quiet, **pipes))
+        self._process = stack.enter_context(
+            subprocess.Popen(command, text=True, env=quiet, start_new_session=True, **pipes)
+        )
         stack.callback(self._process.kill)
         self._check()
 
@@ -38,7 +40,8 @@ class Worker:
             raise Disqualified(f"{self.runtime}'s result is off by {error:.1e}")
 
     def measure(self, seconds: float) -> dict[str, float]:
-        print(seconds, file=self._process.stdin, flush=True)
+        with suppress(BrokenPipeError):  # the answer will say so
+            os.write(self._process.stdin.fileno(), f"{seconds}\n".encode())
         return self._answer()
 
     def _answer(self) -> dict[str, float]:
@@ -47,7 +50,7 @@ class Worker:
         answer = json.loads(self._process.stdout.readline() or '{"failure": "it crashed"}')
         self._process.send_signal(signal.SIGSTOP)
         if "failure" in answer:
-            raise Disqualified(answer["failure"])
+            raise Disqualified(f"{self.runtime}: {answer['failure']}")
         return answer
 
 
@@ -61,10 +64,10 @@ def compare(name: str, peers: list[str], options: argparse.Namespace, on_cpu: bo
                 first = worker.measure(options.seconds)
                 # A CPU driver works on threads of its own, so a peer that keeps only the caller busy did not use it.
                 if on_cpu and first["driver_share"] < 0.05:
-                    raise Disqualified("it did not run on Vulkan")
+                    raise Disqualified(f"{runtime} did not run on Vulkan")
                 first_times[worker] = first["median"]
             except Disqualified as reason:
-                print(f"  {name}: {runtime} is left out: {reason}", file=sys.stderr)
+                print(f"  {name}: left out: {reason}", file=sys.stderr)
         workers = [ours, *(worker for worker, time in first_times.items() if time < 2 * min(first_times.values()))]
         rounds = [[worker.measure(options.seconds)["median"] for worker in workers] for _ in range(options.rounds)]
         for worker in workers:

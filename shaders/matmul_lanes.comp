@@ -31,7 +31,10 @@ void across_columns(Slice slice, uint top, uint left) {
 
     for (uint k = slice.k; k < slice.k_end; k += STEP) {
         uvec4 b[STEP * VECTORS];
-        UNROLLED(t, STEP) UNROLLED(v, VECTORS) b[t * VECTORS + v] = load_rhs(slice, column_starts[v], k + t);
+        UNROLLED(group, STEP / RHS_DEPTH) UNROLLED(v, VECTORS) {
+            Run run = load_rhs_group(slice, column_starts[v], k + group * RHS_DEPTH);
+            UNROLLED(t, RHS_DEPTH) b[(group * RHS_DEPTH + t) * VECTORS + v] = run.quads[t].low;
+        }
 
         Run loaded;
         UNROLLED(row, ROWS) {

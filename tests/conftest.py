@@ -4,8 +4,10 @@ import gc
 import os
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 os.environ.setdefault("VKACCEL_VALIDATE", "1")
+os.environ.setdefault("VKACCEL_CACHE_DIR", str(Path(__file__).parent.parent / ".tools" / "pipeline-cache"))
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle BLAS threads spin on the cores that lavapipe needs
 
 import pytest

@@ -35,6 +35,8 @@ layout(constant_id = 56) const bool RAGGED = true;   // k does not end on a step
 layout(constant_id = 57) const bool RESUME = false;  // the sums go on from what the target holds
 layout(constant_id = 58) const uint AXES = 0;        // along which a convolution slides
 layout(constant_id = 59) const bool WHOLE_LOADS = true;  // no load from a patch lies partly in padding
+// Narrow weights are packed so that one vector holds four columns at this many values of k.
+layout(constant_id = 60) const uint RHS_DEPTH = 1;
 
 const uint LHS = 0, RHS = 1;
 
@@ -70,7 +72,7 @@ Row lhs_row(Slice slice, uint row) {
 
 // Where four columns of rhs start.
 int rhs_columns(Slice slice, uint column) {
-    int within = int(take_digit(column, geometry.panel));
+    int within = int(take_digit(column, geometry.panel) * RHS_DEPTH);
     return offsets[RHS] + int(slice.batch) * geometry.rhs_batch_stride + int(column) * geometry.rhs_panel_stride + within;
 }
 
@@ -112,10 +114,15 @@ Run load_lhs(Slice slice, Row row, uint k, uint count) {
     return run;
 }
 
-// Four columns at one k; zero past the slice.
+// Four columns at each of RHS_DEPTH values of k, in the low halves. They are zero past the slice.
+Run load_rhs_group(Slice slice, int columns_start, uint k) {
+    Run run = load_run(RHS, columns_start + int(k) * geometry.rhs_k_stride, 4 * RHS_DEPTH);
+    UNROLLED(t, RHS_DEPTH) run.quads[t].low = mix(uvec4(0), centred(RHS, run.quads[t]), bvec4(!RAGGED || k + t < slice.k_end));
+    return run;
+}
+
 uvec4 load_rhs(Slice slice, int columns_start, uint k) {
-    uvec4 values = centred(RHS, load_run(RHS, columns_start + int(k) * geometry.rhs_k_stride, 4).quads[0]);
-    return mix(uvec4(0), values, bvec4(!RAGGED || k < slice.k_end));
+    return load_rhs_group(slice, columns_start, k).quads[0].low;
 }
 
 Quad initial_sums(Slice slice, uint row, uint column) {

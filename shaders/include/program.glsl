@@ -5,10 +5,12 @@
 // result, then the sources, then the immediates, then one for the result of each step.
 #include "arithmetic.glsl"
 
+const uint OP_TOTAL = 61;   // totals[b], which rows.comp works out from a
 const uint OP_ROUND = 62;   // rounds a to the type whose code is in place of b
 const uint OP_LOOKUP = 63;  // element a of the source TABLE
 
 const uint MAX_STEPS = 24;
+const uint MAX_TOTALS = 3;
 const uint FIRST_IMMEDIATE = 1 + MAX_SOURCES, FIRST_RESULT = FIRST_IMMEDIATE + MAX_IMMEDIATES;
 
 layout(constant_id = 14) const uint FIRST_OPERAND = 0;  // earlier sources are the kernel's own
@@ -30,8 +32,10 @@ uint step_at(uint number) {
     return 0;
 }
 
-// Runs the program on one run of a row, and stores what it gives.
-void finish(uint row, int position, Run own) {
+Quad totals[MAX_TOTALS];
+
+// What the program leaves in a register, for one run of a row.
+Run evaluated(uint row, int position, Run own, uint wanted) {
     Run operands[MAX_SOURCES];
     UNROLLED(i, OPERANDS) operands[i] = load_from_row(FIRST_OPERAND + i, row_start(FIRST_OPERAND + i, row), position);
 
@@ -46,6 +50,8 @@ void finish(uint row, int position, Run own) {
             Quad a = registers[fields.y], result;
             if (fields.x == OP_ROUND) {
                 result = quad(decode(fields.z, encode(fields.z, a.low)));
+            } else if (fields.x == OP_TOTAL) {
+                result = totals[fields.z];
             } else if (fields.x == OP_LOOKUP) {
                 result = load_elements(TABLE, offsets[TABLE] + ivec4(a.low));
             } else {
@@ -53,7 +59,11 @@ void finish(uint row, int position, Run own) {
             }
             registers[FIRST_RESULT + number] = result;
         }
-        results.quads[q] = registers[RESULT];
+        results.quads[q] = registers[wanted];
     }
-    store(row_start(TARGET, row), position, results);
+    return results;
+}
+
+void finish(uint row, int position, Run own) {
+    store(row_start(TARGET, row), position, evaluated(row, position, own, RESULT));
 }

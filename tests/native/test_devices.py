@@ -14,7 +14,7 @@ from vkaccel.native.context import PORTABILITY_SUBSET, Context
 
 def adapter(name, kind, gib):
     info = vkaccel.DeviceInfo(0, name, kind, str(uuid.uuid5(uuid.NAMESPACE_OID, name)), "", "1.3", gib * 2**30, 32)
-    return Adapter(None, info, DeviceLimits(), frozenset(), 0)
+    return Adapter(None, info, DeviceLimits(), frozenset(), 0, "", 1e-9, 64)
 
 
 BEST_FIRST = [

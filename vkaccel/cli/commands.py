@@ -1,5 +1,6 @@
 """The subcommands."""
 
+import json
 import math
 import os
 from collections import Counter
@@ -14,14 +15,28 @@ import typer
 
 import vkaccel
 from vkaccel.cli import arrays
-from vkaccel.cli.report import described, note_if_no_gpu, print_json, print_line, print_table
+from vkaccel.cli.report import (
+    described,
+    dispatch_cells,
+    loading_progress,
+    note_if_no_gpu,
+    print_json,
+    print_line,
+    print_profile,
+    print_table,
+)
+from vkaccel.diagnostics import profile as profiling
 from vkaccel.diagnostics.selftest import selftest as run_selftest
 from vkaccel.diagnostics.timing import duration, time_calls
+from vkaccel.files import replacing
 from vkaccel.formats import read_model
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.dtypes import Array
-from vkaccel.lowering import admit
-from vkaccel.passes import prepare
+from vkaccel.lowering import admit, lower
+from vkaccel.lowering.limits import TYPICAL_GPU
+from vkaccel.lowering.plan import Plan
+from vkaccel.passes import optimize, prepare
+from vkaccel.runtime.load import planned
 
 app = typer.Typer(
     help=vkaccel.__doc__,
@@ -77,26 +92,46 @@ def devices(as_json: Json = False) -> None:
 
 
 @app.command()
-def inspect(model: Model, constants: Constants = None, as_json: Json = False) -> None:
-    """Describe a model, and say whether this version can run it. Needs no Vulkan."""
+def inspect(
+    model: Model,
+    constants: Constants = None,
+    device: Annotated[str | None, typer.Option(help="Plan for this device, and not for a typical GPU.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a model and its plan, or say why it cannot run. Needs no Vulkan."""
     graph = read_model(model)
     graph = prepare(graph, arrays.read_named(constants or [], graph.inputs))
     operators = dict(Counter(operator.kind for operator in graph.all_operators()).most_common())
     constant_bytes = sum(values.nbytes for values in graph.constants.values())
+    limits = TYPICAL_GPU if device is None else vkaccel.Device(device).limits
+    plan, obstacle = None, None
     try:
         admit(graph)
-        obstacle = None
+        # A plan does not depend on what folded constants hold.
+        plan = lower(
+            optimize(graph, lambda folded: {spec.name: np.zeros(*spec[1:]) for spec in folded.outputs}), limits
+        )
     except vkaccel.UnsupportedError as error:
         obstacle = str(error)
+    steps = [profiling.described(dispatch) for dispatch in plan.dispatches] if plan else []
+    totals = profiling.summary(plan) if plan else {}
 
     if as_json:
         ports = {"inputs": list(map(described, graph.inputs)), "outputs": list(map(described, graph.outputs))}
-        print_json(ports | {"operators": operators, "constant_bytes": constant_bytes, "unsupported": obstacle})
+        facts = {"operators": operators, "constant_bytes": constant_bytes, "unsupported": obstacle}
+        print_json(ports | facts | {"plan": plan and totals | {"steps": steps}})
         return
+    if steps:
+        print_table(
+            ["#", "Operators", "Result", "Kernel"], [(n, *dispatch_cells(step)) for n, step in enumerate(steps)]
+        )
+        print_line("")
     roles = [("input", spec) for spec in graph.inputs] + [("output", spec) for spec in graph.outputs]
     print_table(["", "Name", "Type", "Shape"], [(role, *described(spec).values()) for role, spec in roles])
     print_line(f"Operators: {', '.join(f'{count} {kind}' for kind, count in operators.items()) or 'none'}")
     print_line(f"Constants: {len(graph.constants):,}, of {constant_bytes:,} bytes")
+    if totals:
+        print_line(f"Plan: {', '.join(f'{name} {count:,}' for name, count in totals.items())}".replace("_", " "))
     print_line(f"Supported: no; {obstacle}" if obstacle else "Supported: yes")
 
 
@@ -113,10 +148,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
-    output = output and arrays.expanded(output)
-    if output and os.path.realpath(output) == os.path.realpath(model):
-        raise vkaccel.InputError(f"--output would overwrite the model, {str(model)!r}; name another file")
-    program = _load(model, constants, device, strict)
+    output = output and _destination(output, model)
+    program, _ = _load(model, constants, device, strict)
     results = _runner(program, arrays.read_named(inputs or [], program.inputs), memory, timeout)()
     results = {name: np.asarray(values) for name, values in results.items()}
     if output is not None:
@@ -139,11 +172,13 @@ def bench(
     device: Selector = None,
     strict: Strict = False,
     memory: Memory = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show the device's time for each dispatch.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="OUT.json", help="Profile, and save a Perfetto trace.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time a model, from arrays in to arrays out. Inputs that are not given are random."""
-    start = perf_counter()
-    program = _load(model, constants, device, strict)
+    trace, start = trace and _destination(trace, model), perf_counter()
+    program, plan = _load(model, constants, device, strict)
     load_seconds = perf_counter() - start
     given, random = arrays.read_named(inputs or [], program.inputs), np.random.default_rng(0)
     made_up = {spec.name: arrays.made_up(spec, random) for spec in program.inputs if spec.name not in given}
@@ -153,12 +188,18 @@ def bench(
     first_run = perf_counter() - start
     warm = time_calls(call, seconds)
 
+    steps = profiling.profile(program.device, plan, given | made_up, seconds) if profile or trace else []
+    if trace:
+        with replacing(trace) as file:
+            file.write(json.dumps(profiling.trace(steps)).encode())
+
     times = {"load": load_seconds, "first_run": first_run, "median": warm.median, "fastest": warm.fastest}
     if as_json:
-        print_json(
-            {"device": program.device.info.name, "runs": warm.calls} | {f"{k}_seconds": v for k, v in times.items()}
-        )
+        facts = {"device": program.device.info.name, "runs": warm.calls, **({"profile": steps} if steps else {})}
+        print_json(facts | {f"{name}_seconds": time for name, time in times.items()})
     else:
+        if steps:
+            print_profile(steps)
         print_line(f"{warm.calls:,} runs on {program.device.info.name}")
         print_table([name.replace("_", " ").capitalize() for name in times], [list(map(duration, times.values()))])
     note_if_no_gpu()
@@ -184,9 +225,19 @@ def selftest(device: Selector = None, as_json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _load(model: Path, constants: list[str] | None, device: str | None, strict: bool) -> vkaccel.Program:
-    graph = read_model(model)
-    return vkaccel.load(graph, device=device, constants=arrays.read_named(constants or [], graph.inputs), strict=strict)
+def _load(model: Path, constants: list[str] | None, device: str | None, strict: bool) -> tuple[vkaccel.Program, Plan]:
+    with loading_progress() as progress:
+        graph = read_model(model)
+        graph = prepare(graph, arrays.read_named(constants or [], graph.inputs))
+        opened, plan = planned(graph, device, strict)
+        return vkaccel.Program(opened, plan, progress), plan
+
+
+def _destination(path: Path, model: Path) -> Path:
+    path = arrays.expanded(path)
+    if os.path.realpath(path) == os.path.realpath(model):
+        raise vkaccel.InputError(f"that would overwrite the model, {str(model)!r}; name another file")
+    return path
 
 
 def _runner(

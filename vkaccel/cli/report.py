@@ -2,12 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from vkaccel.diagnostics.timing import duration
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.runtime.device import devices
 
@@ -37,6 +41,29 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 def described(spec: TensorSpec) -> dict[str, object]:
     return {"name": spec.name, "dtype": str(spec.dtype), "shape": list(spec.shape)}
+
+
+def dispatch_cells(step: Mapping[str, Any]) -> tuple[str, str, str]:
+    return "+".join(step["operators"]) or "(an output)", step["result"], step["kernel"]
+
+
+def print_profile(steps: Sequence[Mapping[str, Any]]) -> None:
+    total, rows = sum(step["seconds"] for step in steps), []
+    for number, step in enumerate(steps):
+        amount, unit = (step["flops"], "GFLOP/s") if step["flops"] else (step["bytes"], "GB/s")
+        time = step["seconds"]
+        figures = (duration(time), f"{time / total:.1%}", f"{amount / time / 1e9:.1f} {unit}") if time else ()
+        rows.append((number, *dispatch_cells(step), *figures))
+    print_table(["#", "Operators", "Result", "Kernel", "Time", "Share", "Rate"], rows)
+    print_line(f"Device time, one dispatch at a time: {duration(total)}")
+
+
+@contextmanager
+def loading_progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on stderr, if that is a terminal. It leaves no trace."""
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Loading", total=None)
+        yield lambda done, total: bar.update(task, description="Compiling kernels", completed=done, total=total)
 
 
 def note_if_no_gpu() -> None:

@@ -57,7 +57,8 @@ class Operator:
 
     def __str__(self) -> str:
         """TOSA operators have no names, so messages call them after their first result."""
-        return f"{self.kind} {self.outputs[0]!r}" if self.outputs else self.kind
+        kind = "+".join(member.kind for member in self.attributes.get("members", [self]))
+        return f"{kind} {self.outputs[0]!r}" if self.outputs else kind
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,6 +15,7 @@ from vkaccel.lowering.convolution import lower_convolution, lower_transpose_conv
 from vkaccel.lowering.copying import copied
 from vkaccel.lowering.elementwise import FORMULAS, lower_elementwise
 from vkaccel.lowering.fft import lower_fft
+from vkaccel.lowering.fused import lower_fused
 from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.matmul import lower_matmul
 from vkaccel.lowering.plan import Plan, Stage, Storage
@@ -85,8 +86,7 @@ def _require_constants(graph: Graph, outer: Mapping[str, Array]) -> None:
 
 
 def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
-    """`graph` must have been through `passes.prepare`."""
-    admit(graph)
+    """`graph` must have been through `passes.prepare` and `admit`."""
     planner = Planner(limits, strict, sum(operator.kind in ("GATHER", "SCATTER") for operator in graph.all_operators()))
     planner.variables = {
         name: (planner.scratch(name, array.shape, array.dtype), array) for name, array in graph.variables.items()
@@ -112,29 +112,37 @@ def _inline(planner: Planner, graph: Graph, inputs: Sequence[View], outer: Mappi
     views |= {spec.name: view for spec, view in zip(graph.inputs, inputs, strict=True)}
     views |= {name: planner.constant(name, values) for name, values in graph.constants.items()}
     for operator in graph.operators:
-        node = Node(
-            planner,
-            operator,
-            [views[name] for name in operator.inputs],
-            [graph.tensors[name] for name in operator.outputs],
-        )
-        results: View | list[View]
-        try:
-            if operator.kind in CONTROL_FLOW:
-                results = CONTROL_FLOW[operator.kind](node, lambda inner, given: _inline(planner, inner, given, views))
-            else:
-                results = LOWERINGS[operator.kind](node)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{operator}: {error}") from error
-        views.update(zip(operator.outputs, [results] if isinstance(results, View) else results, strict=True))
+        _lower_operator(planner, graph, operator, views)
     return [views[spec.name] for spec in graph.outputs]
+
+
+def _lower_operator(planner: Planner, graph: Graph, operator: Operator, views: dict[str, View]) -> None:
+    operands, results = [views[name] for name in operator.inputs], [graph.tensors[name] for name in operator.outputs]
+    node, around = Node(planner, operator, operands, results), planner.source
+    made: View | list[View] | None
+    planner.source = operator
+    try:
+        if operator.kind in CONTROL_FLOW:
+            made = CONTROL_FLOW[operator.kind](node, lambda inner, given: _inline(planner, inner, given, views))
+        elif operator.kind == "FUSED":
+            made = lower_fused(node, graph.tensors, lambda lead: LOWERINGS[lead.operator.kind](lead))
+        else:
+            made = LOWERINGS[operator.kind](node)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{operator}: {error}") from error
+    planner.source = around
+    if made is None:
+        for member in operator.attributes["members"]:
+            _lower_operator(planner, graph, member, views)
+    else:
+        views.update(zip(operator.outputs, [made] if isinstance(made, View) else made, strict=True))
 
 
 def assemble(planner: Planner, inputs: Mapping[TensorSpec, Storage], outputs: Mapping[TensorSpec, Storage]) -> Plan:
     dispatches = [dispatch for stage in planner.stages for dispatch in stage.dispatches]
     used = {window.storage for dispatch in dispatches for window in dispatch.windows.values()}
     constants = {storage: values for storage, values in planner.constants.items() if storage in used}
-    variables = {view.storage: initial for view, initial in planner.variables.values()}
+    variables = {view.storage: initial.copy() for view, initial in planner.variables.values()}
     status = planner.status.storage
 
     starts = [0, *accumulate(len(stage.dispatches) for stage in planner.stages)]

@@ -31,6 +31,7 @@ class Step:
     operands: tuple["Formula", ...]
     rounded_to: DType | None = None
     table: View | None = None
+    combined_by: str | None = None  # for a TOTAL along the row
 
 
 Formula: TypeAlias = Own | Number | View | Step
@@ -83,10 +84,20 @@ def with_views(formula: Formula, change: Callable[[View], Formula], own: Formula
 
 class MicroProgram(NamedTuple):
     operands: tuple[View, ...]  # each of the target's shape
-    table: View | None
+    tables: tuple[View, ...]
+    totals: tuple[tuple[int, str], ...]  # the register and the opcode of each
     immediates: tuple[int, ...]
     steps: tuple[int, ...]
     result: int
+
+    def fits(self, spare: int) -> bool:
+        """With as many sources, immediates and steps left over."""
+        used = {
+            "SOURCES": len(self.operands) + len(self.tables),
+            "IMMEDIATES": len(self.immediates),
+            "STEPS": len(self.steps),
+        }
+        return len(self.tables) <= 1 and all(count + spare <= codes()[f"MAX_{name}"] for name, count in used.items())
 
     def with_views(self, change: Callable[[View], View]) -> "MicroProgram":
         return self._replace(operands=tuple(map(change, self.operands)))
@@ -101,7 +112,8 @@ def compiled(formula: Formula, stored_as: DType) -> MicroProgram:
     operands: list[View] = []
     immediates: list[int] = []
     steps: list[int] = []
-    table = None
+    tables: dict[View, None] = {}
+    totals: list[tuple[int, str]] = []
     for node in nodes(formula):
         if isinstance(node, View):
             registers[node] = 1 + len(operands)
@@ -112,7 +124,13 @@ def compiled(formula: Formula, stored_as: DType) -> MicroProgram:
         elif isinstance(node, Step):
             fields = [codes()[f"OP_{node.opcode}"], *(registers[operand] for operand in node.operands)]
             fields += [] if node.rounded_to is None else [type_code(node.rounded_to)]
+            if node.combined_by is not None:
+                fields.append(len(totals))
+                totals.append((fields[1], node.combined_by))
+            if node.table is not None:
+                tables[node.table] = None
             registers[node] = first_result + len(steps)
             steps.append(int.from_bytes(fields, "little"))
-            table = node.table or table
-    return MicroProgram(tuple(operands), table, tuple(immediates), tuple(steps), registers[formula])
+    return MicroProgram(
+        tuple(operands), tuple(tables), tuple(totals), tuple(immediates), tuple(steps), registers[formula]
+    )

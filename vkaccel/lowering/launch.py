@@ -57,8 +57,8 @@ class Launch:
     ) -> None:
         self._planner, self._program, self._first_operand = planner, program, len(own)
         tensors = dict(enumerate([*own, *(program.operands if program else ())]))
-        if program and program.table:
-            tensors[codes()["MAX_SOURCES"] - 1] = Operand(program.table.transposed(()), program.table)
+        for table in program.tables if program else ():
+            tensors[codes()["MAX_SOURCES"] - 1] = Operand(table.transposed(()), table)
         self._target = codes()["MAX_SOURCES"]
         tensors[self._target] = target
         self._operands = {slot: t if isinstance(t, Operand) else Operand(t, t) for slot, t in tensors.items()}
@@ -83,7 +83,8 @@ class Launch:
         self._edges = bool(lead or self.length % self.run)
         view, reach, _ = self._operands[self._target]
         if (
-            self.rows == 1
+            rows == "free"
+            and self.rows == 1
             and not lead
             and view == reach
             and view.bounds.stop * view.dtype.itemsize == view.storage.spec.nbytes

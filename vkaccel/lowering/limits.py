@@ -32,3 +32,15 @@ class DeviceLimits:
     def binding_range(self, texels: bool) -> int:
         """In bytes. Kernels address a binding with signed 32-bit numbers."""
         return min(16 * self.max_texels if texels else self.max_buffer_range, 2**31 - 2**16)
+
+
+TYPICAL_GPU = DeviceLimits(
+    subgroup_size=32,
+    max_invocations=1024,
+    max_workgroup_size=(1024, 1024),
+    max_shared_bytes=32768,
+    max_buffer_range=2**31,
+    max_texels=2**27,
+    max_allocation=2**32 - 2**16,
+    max_submit_work=10 * DeviceLimits.max_submit_work,
+)

@@ -1,10 +1,10 @@
 """The matrix-multiply core, and MATMUL on it. shaders/include/matmul.glsl describes the layouts and constants."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from vkaccel.graph.dtypes import INT48
+from vkaccel.graph.dtypes import INT48, DType
 from vkaccel.lowering.copying import dense, padded, reshaped, with_contiguous_rows
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled
 from vkaccel.lowering.launch import Launch, Operand, divisor
@@ -13,7 +13,7 @@ from vkaccel.lowering.plan import Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.reduction import reduce
 from vkaccel.lowering.split import Axis
-from vkaccel.lowering.sums import accumulate, addition, sum_type, zero_points
+from vkaccel.lowering.sums import accumulate, addition, product_type, zero_points
 from vkaccel.lowering.views import Box, View
 from vkaccel.spirv import codes
 
@@ -32,6 +32,9 @@ class Lhs(Protocol):
     """The left operand. Its rows may be counted by several axes."""
 
     @property
+    def dtype(self) -> DType: ...
+
+    @property
     def k_grain(self) -> int:
         """k can be cut at multiples of this."""
 
@@ -44,6 +47,10 @@ class Matrices:
     load: int
     k_grain: int = 1
 
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype
+
     def loader(self, matrices: range, rows: Box, ks: range) -> Loader:
         part = self.view.part((matrices, *rows, ks))
         strides = [stride * (size > 1) for size, stride in zip(part.shape[:2], part.strides[:2], strict=True)]
@@ -54,7 +61,13 @@ class Matrices:
 def lower_matmul(node: Node) -> View:
     target = node.target()
     multiply_matrices(
-        node.planner, node.inputs[0], node.inputs[1], zero_points(node, 2, 3), target, OWN, specialized=True
+        node.planner,
+        node.inputs[0],
+        node.inputs[1],
+        zero_points(node, 2, 3),
+        target,
+        node.finished(OWN),
+        specialized=True,
     )
     return target
 
@@ -69,7 +82,7 @@ def multiply_matrices(
     specialized: bool = False,
 ) -> None:
     product = Product(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
-    tiling = choose_tiling(product, planner.limits, planner.strict, target.dtype == INT48, product.k)
+    tiling = choose_tiling(product, planner.limits, planner.strict, product_type(a.dtype) == INT48, product.k)
     rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
     on_cpu = tiling.kernel == "matmul_lanes"
     roomy = 2 * max(a.nbytes, b.nbytes) < planner.limits.max_allocation
@@ -82,27 +95,35 @@ def multiply_matrices(
     multiply(planner, tiling, lhs, panels(planner, b, tiling, pack), zeros, target, formula, specialized)
 
 
-def panels(planner: Planner, rhs: View, tiling: Tiling, pays: bool) -> View:
-    """[batch, K, N] as [batch, panels, K, columns]. Packed into panels, it gives a workgroup one aligned stream."""
-    (batch, k, n), width = rhs.shape, tiling.panel
+class Panels(NamedTuple):
+    view: View  # [batch, panels, K, columns]
+    k: int  # before any filling up
+    depth: int = 1  # RHS_DEPTH
+
+
+def panels(planner: Planner, rhs: View, tiling: Tiling, pays: bool) -> Panels:
+    """Of [batch, K, N]. Packed into panels, it gives a workgroup one aligned stream."""
+    (batch, k, n), width, constant = rhs.shape, tiling.panel, planner.is_constant(rhs)
     count = ceil_div(n, width or n)
     fits = batch * count * k * width * rhs.dtype.itemsize < planner.limits.max_allocation // 2
-    if not (width and fits and (pays or planner.is_constant(rhs) or rhs.strides[2] != 1)):
-        return with_contiguous_rows(planner, rhs).with_axis(1)
-    # The columns past the last are never stored, so on the device they may hold whatever lies there.
-    filled = (
-        padded(planner, rhs, [(0, 0), (0, 0), (0, -n % width)])
-        if planner.is_constant(rhs)
-        else rhs.along(2, range(count * width))
+    if not (width and fits and (pays or constant or rhs.strides[2] != 1)):
+        return Panels(with_contiguous_rows(planner, rhs).with_axis(1), k)
+    if not constant:  # the columns past the last are never stored, so they may hold whatever lies there
+        filled = reshaped(planner, rhs.along(2, range(count * width)), (batch, k, count, width))
+        return Panels(dense(planner, filled.transposed((0, 2, 1, 3))), k)
+    depth = 4 // rhs.dtype.itemsize if tiling.constants.get("DOWN") is False else 1
+    filled = padded(planner, rhs, [(0, 0), (0, -k % depth), (0, -n % width)])
+    grouped = reshaped(planner, filled, (batch, ceil_div(k, depth), depth, count, width // 4, 4)).transposed(
+        (0, 3, 1, 4, 2, 5)
     )
-    return dense(planner, reshaped(planner, filled, (batch, k, count, width)).transposed((0, 2, 1, 3)))
+    return Panels(reshaped(planner, dense(planner, grouped), (batch, count, filled.shape[1], width)), k, depth)
 
 
 def multiply(
     planner: Planner,
     tiling: Tiling,
     lhs: Lhs,
-    rhs: View,
+    packing: Panels,
     zeros: tuple[int, ...],
     result: View,
     formula: Formula,
@@ -110,9 +131,9 @@ def multiply(
 ) -> None:
     """`result` is [batch, ..., N]. A `specialized` kernel is compiled for just these sizes."""
     batch, *row_axes, n = result.shape
-    whole = Product(batch, math.prod(row_axes), n, rhs.shape[2])
-    depth, sums = choose_slice(whole, tiling, planner.limits, planner.strict), sum_type(result.dtype)
-    slices, packed = ceil_div(whole.k, depth), rhs.shape[1] > 1
+    rhs, whole = packing.view, Product(batch, math.prod(row_axes), n, packing.k)
+    depth, sums = choose_slice(whole, tiling, planner.limits, planner.strict), product_type(lhs.dtype)
+    slices, packed = ceil_div(whole.k, depth), rhs.shape[1] > 1 or packing.depth > 1
 
     def emit(target: View, program: MicroProgram, may_cut: bool) -> None:
         def build(box: Box) -> Dispatch:
@@ -128,14 +149,18 @@ def multiply(
                 if packed
                 else (range(1), columns)
             )
-            right = rhs.part((matrices, across[0], ks, across[1]))
+            right = rhs.part((matrices, across[0], range(ks.start, round_up(ks.stop, packing.depth)), across[1]))
             strides = [stride * (size > 1) for size, stride in zip(right.shape[:3], right.strides[:3], strict=True)]
             # A single column is read along k.
             is_vector = tiling.kernel == "matmul_thin" and not planner.strict and n == 1 and strides[2] == 1
             left = lhs.loader(matrices, tuple(rows), ks)
             sources = [
                 left.operand,
-                Operand(right.transposed(()), right, [4, strides[0]] if is_vector else [4, *strides]),
+                Operand(
+                    right.transposed(()),
+                    right,
+                    [4, strides[0]] if is_vector else [4 * packing.depth, *strides[:2], strides[2] * packing.depth],
+                ),
             ]
             launch = Launch(planner, part(target), sources, program.with_views(part), run=4)
 
@@ -147,6 +172,7 @@ def multiply(
                 **tiling.constants,
             }
             constants |= {"RAGGED": own.k % tiling.step != 0, "RESUME": ks.start % depth != 0}
+            constants |= {"RHS_DEPTH": packing.depth}
             constants |= {"RHS_IS_VECTOR": True} if is_vector else {}
             constants |= dict(zip(("BATCH", "M", "N", "K"), whole, strict=True)) if specialized and own == whole else {}
             parameters = {
@@ -162,9 +188,10 @@ def multiply(
             trips = ceil_div(each.k, tiling.step)
             terms = tiling.tiles(each) * tiling.rows * tiling.columns * trips * tiling.step
             work = 2 * terms * (4 if sums == INT48 else 1) + (left.operand.reach.nbytes + right.nbytes) * WORK_PER_BYTE
-            return launch.dispatch(tiling.kernel, constants, parameters, tiling.workgroups(each), trips, work)
+            dispatch = launch.dispatch(tiling.kernel, constants, parameters, tiling.workgroups(each), trips, work)
+            return replace(dispatch, flops=2 * math.prod(own))
 
-        k_grains = (depth, tiling.step, lhs.k_grain)[slices == 1 :] if may_cut else ()
+        k_grains = (depth, tiling.step, max(lhs.k_grain, packing.depth))[slices == 1 :] if may_cut else ()
         last_rows = Axis(row_axes[-1], (tiling.rows, 1) if may_cut else (tiling.rows,))
         column_axis = Axis(n, (rhs.shape[3] if packed else tiling.columns,))
         planner.emit([Axis(batch), *map(Axis, row_axes[:-1]), last_rows, column_axis, Axis(whole.k, k_grains)], build)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vkaccel.graph.dtypes import Array
-from vkaccel.graph.ir import TensorSpec
+from vkaccel.graph.ir import Operator, TensorSpec
 from vkaccel.spirv import Module
 
 VECTOR_BYTES = 16
@@ -61,6 +61,8 @@ class Dispatch:
     workgroups: tuple[int, int, int]
     loop_trips: int  # of one invocation
     work: int  # floating-point operations, or their worth in memory traffic
+    flops: int = 0  # the useful ones of a product
+    source: Operator | None = None  # None for the copy that fills an output
 
 
 class Step(NamedTuple):

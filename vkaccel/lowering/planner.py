@@ -1,14 +1,15 @@
 """The state that operators share while they are lowered."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import INT32, Array, DType, Shape
+from vkaccel.graph.dtypes import FLOATS, INT32, Array, DType, Shape
 from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.lowering.formula import Formula, rounded, with_views
 from vkaccel.lowering.limits import IEEE_FLOATS, INT64, DeviceLimits
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Kernel, Storage, Window, round_up
 from vkaccel.lowering.split import Axis, split
@@ -36,6 +37,7 @@ class Planner:
         self.variables: dict[str, tuple[View, Array]] = {}
         self.status = self.scratch("status", (1 + 2 * most_faults,), INT32)
         self.faults: list[tuple[str, str]] = []
+        self.source: Operator | None = None  # what is being lowered
         self._derived: dict[Hashable, View] = {}
 
     def scratch(self, name: str, shape: Shape, dtype: DType) -> View:
@@ -95,12 +97,19 @@ class Planner:
 
     def emit(self, axes: Sequence[Axis], build: Callable[[Box], Dispatch]) -> None:
         """Covers `axes` with as few dispatches as the device's budgets allow. If it fails, it adds none."""
-        self.stages[-1].dispatches += list(split(axes, build, self.limits))
+        self.stages[-1].dispatches += [replace(each, source=self.source) for each in split(axes, build, self.limits)]
 
     def next_stage(self) -> OpenStage:
         """Ends the current stage, which it returns."""
         self.stages.append(OpenStage(len(self.stages), len(self.stages) + 1))
         return self.stages[-2]
+
+
+class Epilogue(NamedTuple):
+    """Elementwise work on an operator's result, which is OWN in the formula."""
+
+    formula: Formula
+    result: TensorSpec
 
 
 class Node(NamedTuple):
@@ -110,6 +119,7 @@ class Node(NamedTuple):
     operator: Operator
     inputs: Sequence[View]
     results: Sequence[TensorSpec]
+    epilogue: Epilogue | None = None
 
     @property
     def result(self) -> TensorSpec:
@@ -123,4 +133,10 @@ class Node(NamedTuple):
         return list(self.planner.values(self.inputs[operand]).tolist())
 
     def target(self) -> View:
-        return self.planner.scratch(*self.result)
+        stored = self.result if self.epilogue is None else self.epilogue.result
+        return self.planner.scratch(stored.name, self.result.shape, stored.dtype)
+
+    def finished(self, formula: Formula) -> Formula:
+        """What to store in the target, given a formula for the operator's result before it is rounded."""
+        result = rounded(formula, self.result.dtype) if self.result.dtype in FLOATS else formula
+        return result if self.epilogue is None else with_views(self.epilogue.formula, lambda view: view, own=result)

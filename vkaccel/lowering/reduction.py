@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from vkaccel.graph.dtypes import FP32, INT32, INT48, DType
+from vkaccel.graph.dtypes import FP32, DType
 from vkaccel.lowering.copying import ALIGNED_CUTS, copied
 from vkaccel.lowering.elementwise import extreme
-from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, compiled, number, step
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, compiled, number, step, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.split import Axis
-from vkaccel.lowering.sums import addition, sum_type
+from vkaccel.lowering.sums import addition, sum_type, type_of
 from vkaccel.lowering.views import Box, View, merged
 from vkaccel.spirv import codes
 
@@ -21,17 +21,17 @@ NEUTRALS |= {"INT_ADD": 0, "INT_MAX": -(2**31), "INT_MIN": 2**31 - 1, "WIDE_ADD"
 NEUTRALS["WIDE_MAX"] = -(2**63) + 2**32 - 1  # for ARGMAX: the least term, at index 0
 
 
+def opcode_of(node: Node) -> str:
+    name, dtype = node.operator.kind.removeprefix("REDUCE_"), node.result.dtype
+    opcodes = {"SUM": addition(sum_type(dtype)), "PRODUCT": "FLOAT_MUL", "ALL": "INT_MIN", "ANY": "INT_MAX"}
+    return opcodes.get(name) or extreme(name, dtype, node.attribute("nan_mode"))
+
+
 def lower_reduction(node: Node) -> View:
-    x, axis, target, name = (
-        node.inputs[0],
-        node.attribute("axis"),
-        node.target(),
-        node.operator.kind.removeprefix("REDUCE_"),
-    )
-    opcode = {"SUM": addition(sum_type(x.dtype)), "PRODUCT": "FLOAT_MUL", "ALL": "INT_MIN", "ANY": "INT_MAX"}.get(name)
+    x, axis, target = node.inputs[0], node.attribute("axis"), node.target()
     kept = [other for other in range(len(x.shape)) if other != axis]
-    opcode = opcode or extreme(name, x.dtype, node.attribute("nan_mode"))
-    reduce(node.planner, x.transposed([*kept, axis]), opcode, target.transposed(kept), OWN)
+    formula = with_views(node.finished(OWN), lambda view: view.transposed(kept))
+    reduce(node.planner, x.transposed([*kept, axis]), opcode_of(node), target.transposed(kept), formula)
     return target
 
 
@@ -52,7 +52,7 @@ def reduce(planner: Planner, terms: View, opcode: str, target: View, formula: Fo
         for view in merged([target, terms.transposed(range(rank)), *program.operands])
     )
     terms, program = firsts.with_axis(len(firsts.shape), count, stride), program._replace(operands=tuple(operands))
-    partial_type = {"FLOAT": FP32, "INT": INT32, "WIDE": INT48}[opcode.partition("_")[0]]
+    partial_type = type_of(opcode)
     room = min(planner.limits.binding_range(True), planner.limits.binding_range(False)) // 2
     if abs(stride) * terms.dtype.itemsize > room:  # no binding holds two terms
         terms = copied(planner, terms)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import FLOATS, FP32, INT32, INT48, DType
+from vkaccel.graph.dtypes import FLOATS, FP32, INT16, INT32, INT48, DType
 from vkaccel.lowering.elementwise import evaluate, operand
-from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled, rounded, step, with_views
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled, step, with_views
 from vkaccel.lowering.launch import divisor
 from vkaccel.lowering.planner import Node, Planner
 from vkaccel.lowering.views import View
@@ -20,9 +20,17 @@ def addition(sums: DType) -> str:
     return {FP32: "FLOAT_ADD", INT32: "INT_ADD", INT48: "WIDE_ADD"}[sums]
 
 
+def product_type(factor: DType) -> DType:
+    return FP32 if factor in FLOATS else INT48 if factor == INT16 else INT32
+
+
+def type_of(opcode: str) -> DType:
+    return {"FLOAT": FP32, "INT": INT32, "WIDE": INT48}[opcode.partition("_")[0]]
+
+
 def with_bias(node: Node) -> Formula:
-    shape, dtype = node.result.shape, node.result.dtype
-    return rounded(step(addition(sum_type(dtype)), OWN, operand(node.planner, node.inputs[2], shape)), dtype)
+    bias = operand(node.planner, node.inputs[2], node.result.shape)
+    return node.finished(step(addition(sum_type(node.result.dtype)), OWN, bias))
 
 
 def zero_points(node: Node, *operands: int) -> tuple[int, ...]:

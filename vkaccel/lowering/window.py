@@ -5,13 +5,13 @@ import numpy as np
 from vkaccel.graph.dtypes import FLOATS, FP32, INT32, Array
 from vkaccel.lowering.copying import ALIGNED_CUTS, reshaped, with_contiguous_rows
 from vkaccel.lowering.elementwise import extreme, operand, saturated
-from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, rounded, step, with_views
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, step, views_in, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
 from vkaccel.lowering.plan import Dispatch, ceil_div
 from vkaccel.lowering.planner import Node, Planner
 from vkaccel.lowering.reduction import NEUTRALS, reduce
 from vkaccel.lowering.split import Axis
-from vkaccel.lowering.sums import Slide, accumulate, addition, slides, sum_type, with_bias, zero_points
+from vkaccel.lowering.sums import Slide, accumulate, addition, slides, sum_type, type_of, with_bias, zero_points
 from vkaccel.lowering.views import Box, View
 from vkaccel.spirv import codes
 
@@ -24,7 +24,7 @@ def lower_depthwise(node: Node) -> View:
     *kernel, _, multiplier = weights.shape
     x = reshaped(planner, x.with_axis(4, multiplier), (*x.shape[:3], target.shape[3]))
     weights = with_contiguous_rows(planner, reshaped(planner, weights, (*kernel, target.shape[3])))
-    opcode = addition(sum_type(target.dtype))
+    opcode = addition(sum_type(node.result.dtype))
     _slide(planner, x, slides(node, tuple(kernel)), opcode, target, with_bias(node), zero_points(node, 3, 4), weights)
     return target
 
@@ -46,7 +46,7 @@ def lower_avg_pool(node: Node) -> View:
 
     before, after = zero_points(node, 1, 2)
     if dtype in FLOATS:
-        return _pool(node, "FLOAT_ADD", rounded(step("FLOAT_DIV", OWN, by_pixel(counts.astype(FP32))), dtype), 0)
+        return _pool(node, "FLOAT_ADD", step("FLOAT_DIV", OWN, by_pixel(counts.astype(FP32))), 0)
     bits = np.frexp(counts - 1)[1].astype(np.int64)  # TOSA's reciprocal_scale
     multipliers, shifts = ((2**30 + 1) << bits) // counts, 30 + bits
     mean = step("SCALE", OWN, by_pixel(multipliers.astype(INT32)), by_pixel(shifts.astype(INT32)))
@@ -61,7 +61,7 @@ def _taps_inside(slide: Slide, outputs: int) -> Array:
 
 
 def _pool(node: Node, opcode: str, formula: Formula, zero_point: int) -> View:
-    planner, x, target = node.planner, node.inputs[0], node.target()
+    planner, x, target, formula = node.planner, node.inputs[0], node.target(), node.finished(formula)
     if node.attribute("kernel") != x.shape[1:3] or target.shape[1:3] != (1, 1) or any(node.attribute("pad")):
         _slide(planner, x, slides(node, node.attribute("kernel")), opcode, target, formula, (zero_point, 0))
         return target
@@ -84,7 +84,7 @@ def _slide(
     weights: View | None = None,
 ) -> None:
     image, (y, x) = with_contiguous_rows(planner, image), geometry
-    run = max(4, longest_run([image, result], result.shape[3]))
+    run = max(4, longest_run([image, result, *views_in(formula)], result.shape[3]))
     overlapping = x.dilation == 1 and x.stride <= min(2, x.taps - 1) and x.taps <= _MOST_TAPS
 
     def emit(target: View, program: MicroProgram, may_cut: bool) -> None:
@@ -134,7 +134,7 @@ def _slide(
             build,
         )
 
-    accumulate(planner, result, formula, sum_type(result.dtype), emit)
+    accumulate(planner, result, formula, type_of(opcode), emit)
 
 
 def _most_pixels(planner: Planner, run: int) -> int:

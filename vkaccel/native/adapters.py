@@ -40,6 +40,9 @@ class Adapter:
     limits: DeviceLimits
     extensions: frozenset[str]
     queue_family: int
+    cache_key: str  # changes whenever compiled pipelines would
+    tick_seconds: float  # of its timestamps
+    tick_bits: int  # 0 if it has no timestamps
 
 
 def adapters() -> list[Adapter]:
@@ -138,4 +141,6 @@ def _describe(handle: Handle) -> Adapter | str:
         offset_alignment=max(16, reported.minStorageBufferOffsetAlignment, reported.minTexelBufferOffsetAlignment),
         max_submit_work=DeviceLimits.max_submit_work * (10 if kind == "discrete" else 1),
     )
-    return Adapter(handle, info, limits, extensions, computing[0])
+    cache_key = f"{core.vendorID:x}-{core.deviceID:x}-{core.driverVersion:x}-{bytes(vk.ffi.buffer(core.pipelineCacheUUID)).hex()}"
+    clock = reported.timestampPeriod * 1e-9, families[computing[0]].timestampValidBits
+    return Adapter(handle, info, limits, extensions, computing[0], cache_key, *clock)

@@ -35,7 +35,13 @@ class Barrier(NamedTuple):
     for_host: bool = False
 
 
-Command: TypeAlias = Compute | Copy | Barrier
+class Timestamp(NamedTuple):
+    pool: Handle
+    query: int
+    written: bool = True  # or only cleared
+
+
+Command: TypeAlias = Compute | Copy | Barrier | Timestamp
 
 
 class Recording:
@@ -64,6 +70,8 @@ class Recording:
                 self._compute(command, next(descriptor_sets))
             elif isinstance(command, Copy):
                 self._copy(command)
+            elif isinstance(command, Timestamp):
+                self._timestamp(command)
             else:
                 self._barrier(command)
         context.check(vk.vkEndCommandBuffer(self.handle), "recording commands")
@@ -113,6 +121,11 @@ class Recording:
         source, target = copy.source, copy.target
         regions = [(source.offset + start, target.offset + to, nbytes) for start, to, nbytes in copy.regions]
         vk.vkCmdCopyBuffer(self.handle, source.block.handle, target.block.handle, len(regions), regions)
+
+    def _timestamp(self, stamp: Timestamp) -> None:
+        vk.vkCmdResetQueryPool(self.handle, stamp.pool, stamp.query, 1)
+        if stamp.written:
+            vk.vkCmdWriteTimestamp(self.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamp.pool, stamp.query)
 
     def _barrier(self, barrier: Barrier) -> None:
         before = after = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT

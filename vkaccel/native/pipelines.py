@@ -1,12 +1,19 @@
 """Compute pipelines, shared by everything on a device that runs the same Kernel."""
 
+import os
 import threading
 import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 from vkaccel.lowering.plan import Kernel
 from vkaccel.native.api import Structs, vk
 from vkaccel.native.context import Context
+from vkaccel.native.pipeline_cache import PipelineCache
 from vkaccel.spirv import Module
+
+Progress: TypeAlias = Callable[[int, int], object]
 
 _DESCRIPTOR_TYPES = {"parameters": "UNIFORM_BUFFER", "storage": "STORAGE_BUFFER", "texels": "STORAGE_TEXEL_BUFFER"}
 
@@ -40,7 +47,7 @@ class Shader:
 
 
 class Pipeline:
-    def __init__(self, context: Context, shader: Shader, kernel: Kernel) -> None:
+    def __init__(self, context: Context, cache: PipelineCache, shader: Shader, kernel: Kernel) -> None:
         self.shader = shader
         structs, ids = Structs(), kernel.module.constants
         entries = [
@@ -62,22 +69,39 @@ class Pipeline:
         )
         info = structs.new("VkComputePipelineCreateInfo", stage=stage[0], layout=shader.layout)
         handle = vk.ffi.new("VkPipeline *")
-        result = vk.vkCreateComputePipelines(context.handle, vk.ffi.NULL, 1, info, vk.ffi.NULL, handle)
+        result = vk.vkCreateComputePipelines(context.handle, cache.handle, 1, info, vk.ffi.NULL, handle)
         context.check(result, f"compiling {kernel.module.name}")
         self.handle = context.adopt(self, "Pipeline", handle[0])
 
 
 class Pipelines:
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._cache = context, PipelineCache(context)
         self._lock = threading.Lock()
         self._shaders = weakref.WeakValueDictionary[Module, Shader]()
         self._pipelines = weakref.WeakValueDictionary[Kernel, Pipeline]()
 
-    def get(self, kernel: Kernel) -> Pipeline:
+    def get(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> dict[Kernel, Pipeline]:
         with self._lock:
-            if (pipeline := self._pipelines.get(kernel)) is None:
-                shader = self._shaders.get(kernel.module) or Shader(self._context, kernel.module)
-                self._shaders[kernel.module] = shader
-                pipeline = self._pipelines[kernel] = Pipeline(self._context, shader, kernel)
-            return pipeline
+            known = {kernel: self._pipelines.get(kernel) for kernel in kernels}
+            found = {kernel: pipeline for kernel, pipeline in known.items() if pipeline is not None}
+            shaders = {kernel: self._shader(kernel.module) for kernel in known if kernel not in found}
+            if not shaders:
+                return found
+
+            def compiled(kernel: Kernel) -> Pipeline:
+                return Pipeline(self._context, self._cache, shaders[kernel], kernel)
+
+            # Drivers compile on the calling thread, without Python's lock.
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                pipelines = (pool.map if len(shaders) > 1 else map)(compiled, shaders)
+                for done, (kernel, pipeline) in enumerate(zip(shaders, pipelines, strict=True), start=1):
+                    found[kernel] = self._pipelines[kernel] = pipeline
+                    if progress is not None:
+                        progress(done, len(shaders))
+            self._cache.save()
+            return found
+
+    def _shader(self, module: Module) -> Shader:
+        shader = self._shaders[module] = self._shaders.get(module) or Shader(self._context, module)
+        return shader

@@ -8,12 +8,25 @@ from vkaccel.errors import InputError
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.ir import Graph
 from vkaccel.graph.validate import validate, with_subgraphs
+from vkaccel.passes.folding import Evaluator, fold_constants
+from vkaccel.passes.fusion import fuse
+from vkaccel.passes.simplify import absorb_pads, drop_dead_operators, merge_duplicates
 
 
 def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
     """A graph that is valid and ready for lowering."""
     graph = validate(graph if constants is None else freeze_inputs(graph, constants))
     return drop_dead_operators(replace(graph, outputs=tuple(dict.fromkeys(graph.outputs))))
+
+
+def optimize(graph: Graph, evaluate: Evaluator) -> Graph:
+    """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs."""
+    return _rewritten(fold_constants(graph, evaluate))
+
+
+def _rewritten(graph: Graph) -> Graph:
+    graph = replace(graph, operators=tuple(with_subgraphs(operator, _rewritten) for operator in graph.operators))
+    return fuse(drop_dead_operators(absorb_pads(merge_duplicates(graph))))
 
 
 def freeze_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:
@@ -27,13 +40,3 @@ def freeze_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:
         frozen[name] = conformed(value, inputs[name].shape, inputs[name].dtype, f"constant {name!r}")
     remaining = tuple(spec for spec in graph.inputs if spec.name not in frozen)
     return replace(graph, constants={**graph.constants, **frozen}, inputs=remaining)
-
-
-def drop_dead_operators(graph: Graph) -> Graph:
-    needed = {spec.name for spec in graph.outputs}
-    live = []
-    for operator in reversed(graph.operators):
-        if operator.stateful or needed.intersection(operator.outputs):
-            live.append(with_subgraphs(operator, drop_dead_operators))
-            needed.update(operator.reads)
-    return replace(graph, operators=tuple(reversed(live)))

@@ -16,6 +16,8 @@ from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.plan import Plan
 from vkaccel.native.backend import Backend
 from vkaccel.native.memory import Buffer
+from vkaccel.native.pipelines import Progress
+from vkaccel.native.stopwatch import Stopwatch
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.job import Job
 from vkaccel.runtime.recorder import Recorder
@@ -31,8 +33,8 @@ _BRIEF_CPU_WORK = 10**6
 
 
 class _Loaded:
-    def __init__(self, backend: Backend, plan: Plan) -> None:
-        self.backend, self.residents = backend, Residents(backend, plan)
+    def __init__(self, backend: Backend, plan: Plan, residents: Residents) -> None:
+        self.backend, self.residents = backend, residents
         self.plan = replace(plan, constants={})  # the weights are on the device now
         self.steered = len(plan.stages) > 1
         self.variables = [self.residents.buffers[storage] for storage in plan.variables]
@@ -62,8 +64,11 @@ class _Loaded:
 class Program(Resource[_Loaded]):
     """Made by `vkaccel.load`. Threads may share it."""
 
-    def __init__(self, device: Device, plan: Plan) -> None:
-        super().__init__(_Loaded(device._open_state(), plan))
+    def __init__(
+        self, device: Device, plan: Plan, progress: Progress | None = None, stopwatch: Stopwatch | None = None
+    ) -> None:
+        backend = device._open_state()
+        super().__init__(_Loaded(backend, plan, Residents(backend, plan, progress, stopwatch)))
         self.device = device
         self.inputs, self.outputs = tuple(plan.inputs), tuple(plan.outputs)
         self._input_names, self._output_specs = (

@@ -99,4 +99,6 @@ class Recorder:
             for number, window in dispatch.windows.items():
                 buffer, base = self._places.get(window.storage) or (bound[window.storage], 0)
                 bindings[number] = Binding(kinds[number], buffer, base + window.offset, window.nbytes)
-            yield Compute(self._residents.pipelines[dispatch.kernel], bindings, dispatch.workgroups)
+            compute = Compute(self._residents.pipelines[dispatch.kernel], bindings, dispatch.workgroups)
+            stopwatch = self._residents.stopwatch
+            yield from [compute] if stopwatch is None else stopwatch.timing(dispatch, compute)

@@ -10,14 +10,17 @@ from vkaccel.lowering.plan import Dispatch, Plan, round_up
 from vkaccel.native.backend import Backend
 from vkaccel.native.commands import Binding
 from vkaccel.native.memory import ALIGNMENT, Buffer
+from vkaccel.native.pipelines import Progress
+from vkaccel.native.stopwatch import Stopwatch
 
 
 class Residents:
     """Jobs in flight hold this, so it must not hold the Backend, whose end is what waits for them."""
 
-    def __init__(self, backend: Backend, plan: Plan) -> None:
+    def __init__(self, backend: Backend, plan: Plan, progress: Progress | None, stopwatch: Stopwatch | None) -> None:
         backend.context.ensure_usable()
-        self.pipelines = {dispatch.kernel: backend.pipelines.get(dispatch.kernel) for dispatch in plan.dispatches}
+        self.stopwatch = stopwatch
+        self.pipelines = backend.pipelines.get((dispatch.kernel for dispatch in plan.dispatches), progress)
         self.buffers = {
             storage: _uploaded(backend, storage.nbytes, values)
             for storage, values in (*plan.constants.items(), *plan.variables.items())

@@ -1,0 +1,62 @@
+// A micro-program that uses totals of its own values along each row: softmax, LayerNorm, RMSNorm and the like.
+//
+// A workgroup takes ROWS rows, and SHARERS invocations take turns along each. They go over the row once for each total,
+// then once more to store the results. Each time the compiler keeps only the steps that are needed.
+#version 460
+#include "include/common.glsl"
+#include "include/float_modes.glsl"
+
+struct Geometry {
+    uint rows;
+    uint neutrals[3];
+};
+
+#include "include/tensors.glsl"
+#include "include/program.glsl"
+
+// The defaults are the largest that lowering picks, because some translators to Metal size shared arrays by default.
+layout(constant_id = 50) const uint SHARERS = 128;  // a power of two
+layout(constant_id = 51) const uint ROWS = 1;
+layout(local_size_x_id = 50, local_size_y_id = 51) in;
+
+// For each total, from the low byte up: the register whose values it combines, and the opcode that does so.
+layout(constant_id = 52) const uint TOTALS = 1;
+layout(constant_id = 53) const uint TOTAL_0 = 0;
+layout(constant_id = 54) const uint TOTAL_1 = 0;
+layout(constant_id = 55) const uint TOTAL_2 = 0;
+
+shared uint partial_totals[SHARERS * ROWS];
+
+Quad with_other_sharers(uint opcode, Quad total) {
+    [[unroll]] for (uint gap = 1; gap < SHARERS; gap *= 2) {
+        partial_totals[gl_LocalInvocationIndex] = total.low.x;
+        barrier();
+        // Both of a pair combine in the same order, so that they get the same bits.
+        uint first = gl_LocalInvocationIndex & ~gap;
+        total = combine(opcode, quad(uvec4(partial_totals[first])), quad(uvec4(partial_totals[first | gap])));
+        barrier();
+    }
+    return total;
+}
+
+void main() {
+    // Spare invocations repeat the last row, since all must reach the barriers.
+    uint wanted = gl_WorkGroupID.x * ROWS + gl_LocalInvocationID.y, row = min(wanted, geometry.rows - 1);
+    int first = int(gl_LocalInvocationID.x * RUN), turn = int(SHARERS * RUN);
+    Run nothing = run_of(quad(uvec4(0)));
+
+    UNROLLED(number, TOTALS) {
+        uint word = number == 0 ? TOTAL_0 : number == 1 ? TOTAL_1 : TOTAL_2, opcode = word >> 8;
+        Quad neutral = quad(uvec4(geometry.neutrals[number])), total = neutral;
+        for (int position = first; position < row_length; position += turn) {
+            Run terms = evaluated(row, position, nothing, word & 0xFF);
+            UNROLLED(q, QUADS) {
+                bvec4 inside = EDGES ? lessThan(position + int(q * 4) + LANE, ivec4(row_length)) : bvec4(true);
+                total = combine(opcode, total, choose(inside, terms.quads[q], neutral));
+            }
+        }
+        totals[number] = quad(with_other_sharers(opcode, combine_lanes(opcode, total)).low.xxxx);
+    }
+    if (wanted != row) return;
+    for (int position = first; position < row_length; position += turn) finish(row, position, nothing);
+}

@@ -1,0 +1,119 @@
+"""FUSED operators (see passes/fusion.py): a map, an accumulating kernel with its epilogue, or rows.comp."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from vkaccel.errors import UnsupportedError
+from vkaccel.graph.dtypes import Shape
+from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.lowering.elementwise import FORMULAS, evaluate, operand
+from vkaccel.lowering.formula import OWN, Formula, Step, compiled, rounded, with_views
+from vkaccel.lowering.launch import Launch
+from vkaccel.lowering.plan import Dispatch, ceil_div
+from vkaccel.lowering.planner import Epilogue, Node, Planner
+from vkaccel.lowering.reduction import NEUTRALS, opcode_of
+from vkaccel.lowering.split import Axis
+from vkaccel.lowering.views import Box, View
+from vkaccel.passes.fusion import ACCUMULATORS, REDUCTIONS, RESHAPES
+from vkaccel.spirv import codes
+
+
+class _Misfit(Exception):
+    """No one dispatch suits the group."""
+
+
+def lower_fused(
+    node: Node, tensors: Mapping[str, TensorSpec], lower: Callable[[Node], View | list[View]]
+) -> View | None:
+    """None if the members must be lowered one by one."""
+    planner, members = node.planner, node.attribute("members")
+    views = dict(zip(node.operator.inputs, node.inputs, strict=True))
+    leads = [m for m in members if m.kind in ACCUMULATORS and tensors[m.outputs[0]].size == node.result.size]
+    lead = leads[0] if leads else None
+    shape = tensors[lead.outputs[0]].shape if lead else node.result.shape
+    try:
+        formula = _formula(planner, members, tensors, views, lead, shape)
+        # An accumulating kernel needs room for its own sources, and for a bias or a mean.
+        spare = 0 if lead is None else 5 if lead.kind == "AVG_POOL2D" else 3
+        if not compiled(formula, node.result.dtype).fits(spare):
+            return None
+        if lead:
+            operands, results = [views[name] for name in lead.inputs], [tensors[lead.outputs[0]]]
+            target = lower(Node(planner, lead, operands, results, Epilogue(formula, node.result)))
+            assert isinstance(target, View)
+            return target.reshaped(node.result.shape)
+        target = node.target()
+        (_by_rows if any(member.kind in REDUCTIONS for member in members) else evaluate)(planner, formula, target)
+        return target
+    except _Misfit:
+        return None
+
+
+def _formula(
+    planner: Planner,
+    members: Sequence[Operator],
+    tensors: Mapping[str, TensorSpec],
+    views: Mapping[str, View],
+    lead: Operator | None,
+    shape: Shape,
+) -> Formula:
+    """With every tensor in it seen as `shape`."""
+    size, formulas = math.prod(shape), dict[str, Formula]()
+
+    def placed(view: View) -> View:
+        if view.size == size:
+            found = view.reshaped(shape)
+        else:  # one value a row
+            found = view.reshaped(shape[:-1])
+            found = found and found.with_axis(len(shape) - 1, shape[-1])
+        if found is None:
+            raise _Misfit
+        return found
+
+    def value(name: str, own_shape: Shape) -> Formula:
+        return formulas[name] if name in formulas else with_views(operand(planner, views[name], own_shape), placed)
+
+    for member in members:
+        result, first = tensors[member.outputs[0]], tensors[member.inputs[0]]
+        # Rules look at the dtype of an operand that is inside the group, but not at its memory.
+        node = Node(
+            planner, member, [views.get(name) or planner.scratch(*tensors[name]) for name in member.inputs], [result]
+        )
+        if member is lead:
+            formulas[result.name] = OWN
+        elif member.kind in RESHAPES:
+            formulas[result.name] = value(first.name, first.shape)
+        elif member.kind in REDUCTIONS:
+            total = Step("TOTAL", (value(first.name, first.shape),), combined_by=opcode_of(node))
+            formulas[result.name] = rounded(total, result.dtype)
+        else:
+            names = member.inputs[:1] if member.kind == "TABLE" else member.inputs
+            formulas[result.name] = FORMULAS[member.kind](node, [value(name, result.shape) for name in names])
+    return formulas[members[-1].outputs[0]]
+
+
+def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
+    program, limits, length = compiled(formula, target.dtype), planner.limits, target.shape[-1]
+    sharers = 1 if planner.on_cpu else min(128, 1 << max(0, (length // 16).bit_length() - 1))
+    rows_at_once = min(limits.subgroup_size, 16) if planner.on_cpu else 128 // sharers
+    # A few long rows keep the device busier as separate reductions.
+    if length // sharers > 256 * (target.size // length) or len(program.totals) > codes()["MAX_TOTALS"]:
+        raise _Misfit
+
+    def build(box: Box) -> Dispatch:
+        part = (*box, range(length))
+        launch = Launch(planner, target.part(part), (), program.with_views(lambda view: view.part(part)))
+        constants = {"ROWS": rows_at_once, "SHARERS": sharers, "TOTALS": len(program.totals)}
+        constants |= {
+            f"TOTAL_{n}": register | codes()[f"OP_{opcode}"] << 8 for n, (register, opcode) in enumerate(program.totals)
+        }
+        parameters = {"rows": launch.rows, "neutrals": [NEUTRALS[opcode] for _, opcode in program.totals]}
+        phases, workgroups = len(program.totals) + 1, (ceil_div(launch.rows, rows_at_once), 1, 1)
+        return launch.dispatch(
+            "rows", constants, parameters, workgroups, phases * ceil_div(launch.runs, sharers), phases * launch.traffic
+        )
+
+    try:
+        planner.emit(list(map(Axis, target.shape[:-1])), build)
+    except UnsupportedError as error:  # a single row is over a budget
+        raise _Misfit from error

@@ -1,0 +1,54 @@
+"""Rewrites that remove operators."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from vkaccel.graph.ir import Graph, Operator
+from vkaccel.graph.validate import with_subgraphs
+
+# Exporters give each operator its own copy of a zero-point or a shape. Larger constants are not compared.
+_SETTING_BYTES = 128
+
+
+def drop_dead_operators(graph: Graph) -> Graph:
+    needed = {spec.name for spec in graph.outputs}
+    live = []
+    for operator in reversed(graph.operators):
+        if operator.stateful or needed.intersection(operator.outputs):
+            live.append(with_subgraphs(operator, drop_dead_operators))
+            needed.update(operator.reads)
+    return replace(graph, operators=tuple(reversed(live)))
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Operators use the first of several equal results, which leaves the others dead unless they are outputs."""
+    firsts: dict[Hashable, tuple[str, ...]] = {}
+    same: dict[str, str] = {}
+    for name, values in graph.constants.items():
+        if values.nbytes <= _SETTING_BYTES:
+            (same[name],) = firsts.setdefault((values.dtype, values.shape, values.tobytes()), (name,))
+    operators = []
+    for old in graph.operators:
+        operators.append(new := replace(old, inputs=tuple(same.get(name, name) for name in old.inputs)))
+        if not (new.stateful or new.subgraphs):
+            # repr tells 0.0 from -0.0.
+            key = (new.kind, new.inputs, repr(new.attributes), *(graph.tensors[name].dtype for name in new.outputs))
+            same.update(zip(new.outputs, firsts.setdefault(key, new.outputs), strict=True))
+    return replace(graph, operators=tuple(operators))
+
+
+def absorb_pads(graph: Graph) -> Graph:
+    """A convolution does its own padding, if the PAD before it adds only a border of its zero-point."""
+    pads = {operator.outputs[0]: operator for operator in graph.operators if operator.kind == "PAD"}
+
+    def absorbing(operator: Operator) -> Operator:
+        if operator.kind not in ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D") or operator.inputs[0] not in pads:
+            return operator
+        source, *settings = pads[operator.inputs[0]].inputs
+        padding, fill, zero_point = (graph.constants.get(name) for name in (*settings, operator.inputs[3]))
+        if padding is None or fill is None or fill != zero_point or padding[:2].any() or padding[-2:].any():
+            return operator
+        pad = tuple((padding[2:-2] + operator.attributes["pad"]).tolist())
+        return replace(operator, inputs=(source, *operator.inputs[1:]), attributes={**operator.attributes, "pad": pad})
+
+    return replace(graph, operators=tuple(map(absorbing, graph.operators)))
