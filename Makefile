@@ -5,6 +5,7 @@ GLSLANG_VERSION := $(shell sed -n 's/^glslang = "\(.*\)"/\1/p' shaders/manifest.
 GLSLANG ?= .tools/glslang-$(GLSLANG_VERSION)/bin/glslang
 MESA26 := .tools/mesa26
 PEERS := .tools/peers
+NETWORKS := .tools/networks
 
 .PHONY: demo test conformance lint bench shaders setup system mesa26
 
@@ -23,7 +24,7 @@ lint: $(VENV)/.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: setup $(PEERS)/.done
+bench: setup $(PEERS)/.done $(if $(filter matmul operators,$(ARGS)),,$(NETWORKS)/.done)
 	$(BIN)/python -m benchmarks --peers-python $(PEERS)/bin/python $(ARGS)
 
 shaders: $(GLSLANG)
@@ -49,6 +50,19 @@ $(PEERS)/.done: benchmarks/requirements.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement $<
 	$(PEERS)/bin/pip install --quiet --no-deps pnnx==20261020
+	@touch $@
+
+# Each network as TOSA, and as ONNX for the peers. ExecuTorch takes some gigabytes, and is removed afterwards.
+$(NETWORKS)/.done: | $(PEERS)/.done
+	@echo "Exporting the benchmark networks into $(NETWORKS)"
+	$(PYTHON) -m venv $(NETWORKS)/exporter
+	$(NETWORKS)/exporter/bin/pip install --quiet torch==2.13.0 executorch==1.5.1 tosa-tools==2026.5.0 ml_dtypes==0.5.1 transformers
+	set -e; for name in resnet18 minilm; do \
+		$(NETWORKS)/exporter/bin/python ../shared/models/export_tosa.py $$name $(NETWORKS)/$$name; done
+	rm -rf $(NETWORKS)/exporter
+	$(PEERS)/bin/python ../shared/peers/make_models.py --out $(NETWORKS) resnet18 minilm
+	set -e; for name in face_detection hand_landmark; do \
+		$(PEERS)/bin/python -m benchmarks.to_onnx ../shared/models/$$name $(NETWORKS)/$$name.onnx; done
 	@touch $@
 
 .tools/glslang-%/bin/glslang:

@@ -6,9 +6,10 @@ from rich.console import Console
 
 import vkaccel
 from benchmarks import tables
+from benchmarks.networks import networks
 from benchmarks.runtimes import PEERS
 
-TABLES = {"matmul": tables.matmul, "operators": tables.operators}
+TABLES = {"matmul": tables.matmul, "operators": tables.operators, "networks": networks}
 
 
 def main() -> None:

@@ -14,5 +14,5 @@ struct Geometry {
 
 void work(uint item) {
     uint number = ROW_RANK > 0 ? take_digit(item, geometry.runs) : item;
-    finish(item, aligned_position(row_start(TARGET, item), number), run_of(quad(uvec4(0))));
+    finish(true, item, aligned_position(row_start(TARGET, item), number), run_of(quad(uvec4(0))));
 }

@@ -15,6 +15,7 @@ layout(constant_id = 71) const uint ROWS = 32;
 layout(constant_id = 72) const uint VECTORS = 1;
 layout(constant_id = 73) const uint STEP = 8;  // k per trip: 4 or 8
 layout(constant_id = 74) const bool DOWN = false;
+layout(constant_id = 75) const uint BURST = 1;  // the rows that one trip of the epilogue finishes
 layout(local_size_x_id = 70) in;
 
 // How far apart a lane's rows are, and its groups of columns.
@@ -82,5 +83,12 @@ void main() {
     } else {
         across_columns(slice, top, left);
     }
-    UNROLLED(row, ROWS) UNROLLED(v, VECTORS) store_sums(slice, top + row * ROW_GAP, left + v * COLUMN_GAP, sums[row * VECTORS + v]);
+    // Unrolled for every row, a long epilogue would take most of the time to compile. The sums move up instead.
+    [[dont_unroll]] for (uint done = 0; done < ROWS; done += BURST) {
+        UNROLLED(row, BURST) UNROLLED(v, VECTORS) {
+            store_sums(slice, top + (done + row) * ROW_GAP, left + v * COLUMN_GAP, sums[row * VECTORS + v]);
+        }
+        if (BURST == ROWS) break;
+        UNROLLED(i, (ROWS - BURST) * VECTORS) sums[i] = sums[i + BURST * VECTORS];
+    }
 }

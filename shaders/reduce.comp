@@ -79,5 +79,5 @@ void work(uint item) {
     int position = int(take_digit(item, geometry.runs) * RUN);
     uint row = item, slice = take_digit(item, geometry.slices);
     int start = row_start(SOURCE, row);
-    finish(row, position, SPAN == 0 ? across_rows(start, slice, position) : along_row(start, slice));
+    finish(true, row, position, SPAN == 0 ? across_rows(start, slice, position) : along_row(start, slice));
 }

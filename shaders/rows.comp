@@ -1,6 +1,6 @@
 // A micro-program that uses totals of its own values along each row: softmax, LayerNorm, RMSNorm and the like.
 //
-// A workgroup takes ROWS rows, and SHARERS invocations take turns along each. They go over the row once for each total,
+// SHARERS neighbouring invocations take turns along each row. They go over the row once for each total,
 // then once more to store the results. Each time the compiler keeps only the steps that are needed.
 #version 460
 #include "include/common.glsl"
@@ -15,9 +15,9 @@ struct Geometry {
 #include "include/program.glsl"
 
 // The defaults are the largest that lowering picks, because some translators to Metal size shared arrays by default.
-layout(constant_id = 50) const uint SHARERS = 128;  // a power of two
-layout(constant_id = 51) const uint ROWS = 1;
-layout(local_size_x_id = 50, local_size_y_id = 51) in;
+layout(constant_id = 50) const uint WIDTH = 128;
+layout(constant_id = 51) const uint SHARERS = 128;  // a power of two
+layout(local_size_x_id = 50) in;
 
 // For each total, from the low byte up: the register whose values it combines, and the opcode that does so.
 layout(constant_id = 52) const uint TOTALS = 1;
@@ -25,7 +25,7 @@ layout(constant_id = 53) const uint TOTAL_0 = 0;
 layout(constant_id = 54) const uint TOTAL_1 = 0;
 layout(constant_id = 55) const uint TOTAL_2 = 0;
 
-shared uint partial_totals[SHARERS * ROWS];
+shared uint partial_totals[WIDTH];
 
 Quad with_other_sharers(uint opcode, Quad total) {
     [[unroll]] for (uint gap = 1; gap < SHARERS; gap *= 2) {
@@ -39,24 +39,28 @@ Quad with_other_sharers(uint opcode, Quad total) {
     return total;
 }
 
+const int TURN = int(SHARERS * RUN);
+
+void find_total(uint number, uint word, uint row, int first) {
+    uint opcode = word >> 8;
+    Quad neutral = quad(uvec4(geometry.neutrals[number])), total = neutral;
+    for (int position = first; position < row_length; position += TURN) {
+        Run terms = evaluated(row, position, run_of(neutral), word & 0xFF);
+        UNROLLED(q, QUADS) {
+            bvec4 inside = EDGES ? lessThan(position + int(q * 4) + LANE, ivec4(row_length)) : bvec4(true);
+            total = combine(opcode, total, choose(inside, terms.quads[q], neutral));
+        }
+    }
+    totals[number] = quad(with_other_sharers(opcode, combine_lanes(opcode, total)).low.xxxx);
+}
+
 void main() {
     // Spare invocations repeat the last row, since all must reach the barriers.
-    uint wanted = gl_WorkGroupID.x * ROWS + gl_LocalInvocationID.y, row = min(wanted, geometry.rows - 1);
-    int first = int(gl_LocalInvocationID.x * RUN), turn = int(SHARERS * RUN);
-    Run nothing = run_of(quad(uvec4(0)));
-
-    UNROLLED(number, TOTALS) {
-        uint word = number == 0 ? TOTAL_0 : number == 1 ? TOTAL_1 : TOTAL_2, opcode = word >> 8;
-        Quad neutral = quad(uvec4(geometry.neutrals[number])), total = neutral;
-        for (int position = first; position < row_length; position += turn) {
-            Run terms = evaluated(row, position, nothing, word & 0xFF);
-            UNROLLED(q, QUADS) {
-                bvec4 inside = EDGES ? lessThan(position + int(q * 4) + LANE, ivec4(row_length)) : bvec4(true);
-                total = combine(opcode, total, choose(inside, terms.quads[q], neutral));
-            }
-        }
-        totals[number] = quad(with_other_sharers(opcode, combine_lanes(opcode, total)).low.xxxx);
-    }
-    if (wanted != row) return;
-    for (int position = first; position < row_length; position += turn) finish(row, position, nothing);
+    uint wanted = gl_GlobalInvocationID.x / SHARERS, row = min(wanted, geometry.rows - 1);
+    int first = int(gl_GlobalInvocationID.x % SHARERS * RUN);
+    // Not a loop, since Mesa 22 does not unroll one that holds another.
+    find_total(0, TOTAL_0, row, first);
+    if (TOTALS > 1) find_total(1, TOTAL_1, row, first);
+    if (TOTALS > 2) find_total(2, TOTAL_2, row, first);
+    for (int position = first; position < row_length; position += TURN) finish(wanted == row, row, position, run_of(quad(uvec4(0))));
 }

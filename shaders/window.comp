@@ -70,6 +70,6 @@ void work(uint item) {
     UNROLLED(p, PIXELS) {
         Run results;
         UNROLLED(q, QUADS) results.quads[q] = as_sum(OPCODE, totals[p * QUADS + q]);
-        if (first_pixel + p < geometry.x.outputs.value) finish(row + p, channel, results);
+        finish(first_pixel + p < geometry.x.outputs.value, row + p, channel, results);
     }
 }

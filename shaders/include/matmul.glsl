@@ -130,5 +130,5 @@ Quad initial_sums(Slice slice, uint row, uint column) {
 }
 
 void store_sums(Slice slice, uint row, uint column, Quad sums) {
-    if (row < SIZE(M, m) && column < SIZE(N, n)) finish(slice.first_row + row, int(column), run_of(as_sum(OPCODE, sums)));
+    finish(all(lessThan(uvec2(row, column), uvec2(SIZE(M, m), SIZE(N, n)))), slice.first_row + row, int(column), run_of(as_sum(OPCODE, sums)));
 }

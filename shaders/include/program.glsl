@@ -64,6 +64,9 @@ Run evaluated(uint row, int position, Run own, uint wanted) {
     return results;
 }
 
-void finish(uint row, int position, Run own) {
-    store(row_start(TARGET, row), position, evaluated(row, position, own, RESULT));
+// Only the store is conditional, so that the calls of an unrolled loop share what they have in common.
+void finish(bool wanted, uint row, int position, Run own) {
+    int start = row_start(TARGET, row);
+    Run results = evaluated(row, position, own, RESULT);
+    if (wanted) store(start, position, results);
 }

@@ -23,8 +23,8 @@ layout(constant_id = 1) const uint ROW_RANK = 0;
 layout(constant_id = 2) const uint RUN = 4;      // elements: 1, 4, 8 or 16
 layout(constant_id = 3) const bool EDGES = true;  // some runs reach past an end of their row
 
-// A tensor's form holds, from the low byte up: its type, its access, and the power of two up to 16 that divides the
-// address of each of its runs.
+// A tensor's form holds, from the low byte up: its type, its access, the power of two up to 16 that divides the address of
+// each of its runs, and whether all its rows are the same one.
 #define FORM(n) layout(constant_id = 4 + n) const uint FORM_##n = TYPE_FLOAT32;
 #define EACH_SOURCE(apply) apply(0) apply(1) apply(2) apply(3) apply(4) apply(5) apply(6) apply(7)
 EACH_SOURCE(FORM) FORM(8)
@@ -38,7 +38,8 @@ uint form(uint tensor) {
 #define TYPE_OF(form) ((form) & 0xFF)
 #define SIZE_OF(form) ((form) & 0xF)
 #define ACCESS_OF(form) ((form) >> 8 & 0xFF)
-#define ALIGNMENT_OF(form) ((form) >> 16)
+#define ALIGNMENT_OF(form) ((form) >> 16 & 0xFF)
+#define HAS_ONE_ROW(form) ((form) >> 24 != 0)
 
 layout(binding = 0, std430) uniform Parameters {
     Divisor sizes[MAX_RANK];
@@ -110,7 +111,7 @@ int displacement(uint tensor, uint index, uint first, uint end) {
 }
 
 int row_start(uint tensor, uint row) {
-    return offsets[tensor] + displacement(tensor, row, 0, ROW_RANK);
+    return offsets[tensor] + (HAS_ONE_ROW(form(tensor)) ? 0 : displacement(tensor, row, 0, ROW_RANK));
 }
 
 // Up to 16 elements, in registers.

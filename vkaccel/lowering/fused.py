@@ -103,7 +103,7 @@ def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
     def build(box: Box) -> Dispatch:
         part = (*box, range(length))
         launch = Launch(planner, target.part(part), (), program.with_views(lambda view: view.part(part)))
-        constants = {"ROWS": rows_at_once, "SHARERS": sharers, "TOTALS": len(program.totals)}
+        constants = {"WIDTH": rows_at_once * sharers, "SHARERS": sharers, "TOTALS": len(program.totals)}
         constants |= {
             f"TOTAL_{n}": register | codes()[f"OP_{opcode}"] << 8 for n, (register, opcode) in enumerate(program.totals)
         }

@@ -216,4 +216,5 @@ class Launch:
         alignment = math.gcd(VECTOR_BYTES, math.gcd(*moves) * dtype.itemsize)
         if access in ("REPEATED", "SCATTERED") and not self._operands[slot].steps:
             alignment = dtype.itemsize  # it does not matter, so it should not tell pipelines apart
-        return type_code(dtype) | codes()[f"ACCESS_{access}"] << 8 | alignment << 16
+        one_row = slot in self._views and not any(self._views[slot].strides[: self._row_rank])
+        return type_code(dtype) | codes()[f"ACCESS_{access}"] << 8 | alignment << 16 | one_row << 24

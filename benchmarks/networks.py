@@ -1,0 +1,98 @@
+"""Whole networks: vkaccel on the TOSA file, and the peers on its ONNX form through ../shared/peers.
+
+Run as a program, it times vkaccel on one network in a process of its own: networks.py FOLDER SECONDS
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from rich.table import Table
+
+import vkaccel
+from vkaccel.diagnostics.timing import duration, time_calls
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED, MADE = ROOT.parent / "shared", ROOT / ".tools" / "networks"
+# Each with its folder, the peers that it is measured against, and how many times faster than their best it must be.
+NETWORKS = {
+    "resnet18": (MADE / "resnet18", None, 2.5),
+    "resnet18_int8": (SHARED / "models" / "resnet18_int8", [], None),
+    "minilm": (MADE / "minilm", None, 3),
+    "face_detection": (SHARED / "models" / "face_detection", ["ncnn"], 2),
+    "hand_landmark": (SHARED / "models" / "hand_landmark", ["ncnn"], 2),
+}
+PEER_NAMES = {"webgpu": "ort_webgpu", "ggml": "ort_ggml"}  # in ../shared/peers
+
+
+def measure(folder: Path, seconds: float) -> dict[str, float]:
+    files = json.loads((folder / "desc.json").read_text())
+    inputs = {name: np.load(folder / file) for name, file in zip(files["ifm_name"], files["ifm_file"], strict=True)}
+    start = time.perf_counter()
+    program = vkaccel.load(folder / "model.tosa")
+    results = program.run(inputs)
+    cold = time.perf_counter() - start
+    for name, file in zip(files["ofm_name"], files["ofm_file"], strict=True):
+        expected = np.load(folder / file).astype(float)
+        np.testing.assert_allclose(results[name], expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    return {"cold_s": cold, "warm_median_s": time_calls(lambda: program.run(inputs), seconds).median}
+
+
+def report(command: list, cache: str) -> dict:
+    caches = {"MESA_SHADER_CACHE_DIR": cache, "VKACCEL_CACHE_DIR": cache, "OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | caches, check=False)
+    last = (done.stdout.splitlines() or [""])[-1]
+    return json.loads(last) if last.startswith("{") else {"error": done.stderr[-200:]}
+
+
+def compare(name: str, options: argparse.Namespace) -> dict[str, list[dict]]:
+    """Each round starts every runtime from empty caches, and then vkaccel again from full ones."""
+    folder, peers, _ = NETWORKS[name]
+    peers, seconds = [peer for peer in options.peers if peers is None or peer in peers], str(5 * options.seconds)
+    ours, reports = [sys.executable, "-m", "benchmarks.networks", folder, seconds], {"vkaccel": [], "cached": []}
+    for _ in range(-(-options.rounds // 3)):
+        with tempfile.TemporaryDirectory() as cache:
+            for run in ("vkaccel", "cached"):
+                reports[run].append(report(ours, cache))
+                if "error" in reports[run][-1]:
+                    raise RuntimeError(reports[run][-1]["error"])
+        for peer in peers:
+            command = [options.peers_python, SHARED / "peers" / "peers.py", PEER_NAMES.get(peer, peer), MADE / f"{name}.onnx"]
+            with tempfile.TemporaryDirectory() as cache:
+                found = report([*command, "--seconds", seconds], cache)
+            if found.get("on_vulkan") and found["max_rel_err"] < 1e-2:  # ncnn approximates GELU
+                reports.setdefault(peer, []).append(found)
+            else:
+                print(f"  {name}: left out: {peer}: {found.get('error', 'wrong, or not on Vulkan')[:100]}", file=sys.stderr)
+        times = {peer: reports[peer][0]["warm_median_s"] for peer in peers if peer in reports}
+        peers = [peer for peer in times if peer == "ncnn" or times[peer] < 1.5 * min(times.values())]
+    return reports
+
+
+def networks(_: vkaccel.Device, options: argparse.Namespace) -> Table:
+    caption = "A start is the load and the first result. ncnn's is without its conversion."
+    headings = "Network", "vkaccel", "Best peer", "Speed-up", "Target", "Cold start", "Cached start", "ncnn's cold start"
+    table = Table(*headings, box=None, caption=caption, caption_justify="left")
+    for name in filter(re.compile(options.pattern).search, NETWORKS):
+        reports = compare(name, options)
+        warm = {run: statistics.median(each["warm_median_s"] for each in found) for run, found in reports.items()}
+        start = {run: statistics.median(e["cold_s"] - e.get("convert_s", 0) for e in found) for run, found in reports.items()}
+        ours, target, against = (warm.pop("vkaccel") + warm.pop("cached")) / 2, NETWORKS[name][2], ["", "", ""]
+        if warm:
+            peer = min(warm, key=warm.get)
+            verdict = "met" if warm[peer] / ours >= target else "MISSED"
+            against = [f"{peer} {duration(warm[peer])}", f"{warm[peer] / ours:.1f}x", f"{target:g}x {verdict}"]
+        table.add_row(name, duration(ours), *against, *(duration(start[run]) for run in ("vkaccel", "cached", "ncnn") if run in start))
+    return table
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(Path(sys.argv[1]), float(sys.argv[2]))))
