@@ -65,13 +65,21 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, list[dict]]:
                 if "error" in reports[run][-1]:
                     raise RuntimeError(reports[run][-1]["error"])
         for peer in peers:
-            command = [options.peers_python, SHARED / "peers" / "peers.py", PEER_NAMES.get(peer, peer), MADE / f"{name}.onnx"]
+            command = [
+                options.peers_python,
+                SHARED / "peers" / "peers.py",
+                PEER_NAMES.get(peer, peer),
+                MADE / f"{name}.onnx",
+            ]
             with tempfile.TemporaryDirectory() as cache:
                 found = report([*command, "--seconds", seconds], cache)
             if found.get("on_vulkan") and found["max_rel_err"] < 1e-2:  # ncnn approximates GELU
                 reports.setdefault(peer, []).append(found)
             else:
-                print(f"  {name}: left out: {peer}: {found.get('error', 'wrong, or not on Vulkan')[:100]}", file=sys.stderr)
+                print(
+                    f"  {name}: left out: {peer}: {found.get('error', 'wrong, or not on Vulkan')[:100]}",
+                    file=sys.stderr,
+                )
         times = {peer: reports[peer][0]["warm_median_s"] for peer in peers if peer in reports}
         peers = [peer for peer in times if peer == "ncnn" or times[peer] < 1.5 * min(times.values())]
     return reports
@@ -79,18 +87,34 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, list[dict]]:
 
 def networks(_: vkaccel.Device, options: argparse.Namespace) -> Table:
     caption = "A start is the load and the first result. ncnn's is without its conversion."
-    headings = "Network", "vkaccel", "Best peer", "Speed-up", "Target", "Cold start", "Cached start", "ncnn's cold start"
+    headings = (
+        "Network",
+        "vkaccel",
+        "Best peer",
+        "Speed-up",
+        "Target",
+        "Cold start",
+        "Cached start",
+        "ncnn's cold start",
+    )
     table = Table(*headings, box=None, caption=caption, caption_justify="left")
     for name in filter(re.compile(options.pattern).search, NETWORKS):
         reports = compare(name, options)
         warm = {run: statistics.median(each["warm_median_s"] for each in found) for run, found in reports.items()}
-        start = {run: statistics.median(e["cold_s"] - e.get("convert_s", 0) for e in found) for run, found in reports.items()}
+        start = {
+            run: statistics.median(e["cold_s"] - e.get("convert_s", 0) for e in found) for run, found in reports.items()
+        }
         ours, target, against = (warm.pop("vkaccel") + warm.pop("cached")) / 2, NETWORKS[name][2], ["", "", ""]
         if warm:
             peer = min(warm, key=warm.get)
             verdict = "met" if warm[peer] / ours >= target else "MISSED"
             against = [f"{peer} {duration(warm[peer])}", f"{warm[peer] / ours:.1f}x", f"{target:g}x {verdict}"]
-        table.add_row(name, duration(ours), *against, *(duration(start[run]) for run in ("vkaccel", "cached", "ncnn") if run in start))
+        table.add_row(
+            name,
+            duration(ours),
+            *against,
+            *(duration(start[run]) for run in ("vkaccel", "cached", "ncnn") if run in start),
+        )
     return table
 
 

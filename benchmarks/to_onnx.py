@@ -22,14 +22,22 @@ def converted(graph) -> onnx.ModelProto:
 
     def add(kind, *inputs, result=None, **attributes):
         names = [value if isinstance(value, str) else f"w{len(nodes)}_{n}" for n, value in enumerate(inputs)]
-        weights.extend(onnx.numpy_helper.from_array(np.asarray(x), n) for n, x in zip(names, inputs, strict=True) if x is not n)
+        weights.extend(
+            onnx.numpy_helper.from_array(np.asarray(x), n) for n, x in zip(names, inputs, strict=True) if x is not n
+        )
         nodes.append(helper.make_node(kind, names, [result or f"t{len(nodes)}"], **attributes))
         return nodes[-1].output[0]
 
     for operator in graph.operators:
-        (result,), (x, *others), given = operator.outputs, (constants.get(n, n) for n in operator.inputs), operator.attributes
+        (result,), (x, *others), given = (
+            operator.outputs,
+            (constants.get(n, n) for n in operator.inputs),
+            operator.attributes,
+        )
         shape, kind = graph.tensors[result].shape, operator.kind
-        sliding = {"strides": given["stride"], "pads": given["pad"][::2] + given["pad"][1::2]} if "stride" in given else {}
+        sliding = (
+            {"strides": given["stride"], "pads": given["pad"][::2] + given["pad"][1::2]} if "stride" in given else {}
+        )
         if not isinstance(x, str):  # weights behind a CAST or a RESHAPE
             constants[result] = x.astype(np.float32).reshape(shape)
             continue
@@ -44,14 +52,19 @@ def converted(graph) -> onnx.ModelProto:
         elif kind == "MAX_POOL2D":
             add("MaxPool", x, result=result, kernel_shape=given["kernel"], **sliding)
         elif kind == "PAD":
-            add("Pad", x, others[0].reshape(4, 2)[[0, 3, 1, 2]].T.ravel(), np.float32(0), result=result, mode="constant")
+            add(
+                "Pad", x, others[0].reshape(4, 2)[[0, 3, 1, 2]].T.ravel(), np.float32(0), result=result, mode="constant"
+            )
         elif kind == "REDUCE_SUM":
             add("ReduceSum", x, result=result, axes=[given["axis"] + 1])
         elif kind == "RESHAPE":
             flat = add("Transpose", x, perm=(0, 2, 3, 1)) if x in images and max(graph.tensors[x].shape[1:3]) > 1 else x
             add("Reshape", flat, np.int64((1, shape[3], 1, 1) if len(shape) == 4 else shape), result=result)
         else:
-            others = [other if isinstance(other, str) else other.reshape(()) for other in others[: 1 if kind == "MUL" else None]]
+            others = [
+                other if isinstance(other, str) else other.reshape(())
+                for other in others[: 1 if kind == "MUL" else None]
+            ]
             add(kind.title(), x, *others, result=result, **given)
         images |= {result} if len(shape) == 4 else set()
 

@@ -5,6 +5,7 @@ import numpy as np
 import vkaccel
 from vkaccel.graph import dtypes as t
 from vkaccel.graph.rules import RULES
+from vkaccel.passes import prepare
 
 
 def random_values(random, shape, dtype, positive=False):
@@ -214,3 +215,90 @@ def random_use(family, seed):
     draw = Draw([seed, *family.encode()])
     results = FAMILIES[family](draw)
     return draw.builder.build(*([results] if isinstance(results, vkaccel.TensorSpec) else results)), draw.inputs
+
+
+def random_network(seed):
+    """Operators on each other's results: several outputs, an input among them, shared intermediates, mixed dtypes."""
+    d = Draw(seed)
+    b, shape = d.builder, (d.size(2), d.between(2, 9), d.between(2, 9), d.size(20))
+    pools = {dtype: [d.input(random_values(d.random, shape, dtype))] for dtype in (t.FP32, t.INT8)}
+    first = pools[t.FP32][0]
+
+    def beside(x):
+        """Something that broadcasts to x."""
+        alike = [other for other in pools[x.dtype] if other.shape == x.shape]
+        return d.choice(alike) if d.between(0, 1) else d.tensor(tuple(d.choice([1, size]) for size in x.shape), x.dtype)
+
+    def convolved(x):
+        depthwise, kernel, channels = d.between(0, 1), d.choice([1, 3]), x.shape[3]
+        weights = random_values(
+            d.random, (kernel, kernel, channels, 1) if depthwise else (channels, kernel, kernel, channels), x.dtype
+        )
+        zero = d.zero_point(x.dtype)
+        framed = b.pad(x, [0, 0, *[kernel // 2] * 4, 0, 0], d.choice([zero, zero, 1]))
+        if x.dtype == t.FP32:
+            weights = b.cast(b.constant(weights / channels / kernel, t.FP16), dtype=t.FP32)
+        return (b.depthwise_conv2d if depthwise else b.conv2d)(framed, weights, np.arange(channels) % 3, zero)
+
+    def requantized(x):
+        channels = x.shape[3]
+        return b.rescale(
+            x,
+            d.between(2**29, 2**30, channels),
+            [38] * channels,
+            0,
+            d.zero_point(t.INT8),
+            per_channel=True,
+            dtype=t.INT8,
+        )
+
+    def total(x):
+        return b.operator(d.choice(["REDUCE_SUM", "REDUCE_MAX"]), x, axis=d.choice([3, 3, d.between(0, 2)]))
+
+    def through_a_reshape(x):
+        flat = b.reshape(x, d.choice([(x.size // x.shape[3], x.shape[3]), (x.size,), x.shape[::-1]]))
+        return b.reshape(b.maximum(flat, d.tensor((*[1] * (len(flat.shape) - 1), flat.shape[-1]), x.dtype)), x.shape)
+
+    def product(x):
+        rows = b.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], x.shape[3]))
+        return b.reshape(b.matmul(rows, random_values(d.random, (x.shape[0], *[x.shape[3]] * 2), x.dtype)), x.shape)
+
+    either = [
+        lambda x: b.clamp(x, min_val=-2, max_val=90),
+        lambda x: b.transpose(x, perms=d.choice([(0, 2, 1, 3), (0, 3, 2, 1)])),
+        lambda x: b.reverse(x, axis=d.between(0, 3)),
+        lambda x: b.max_pool2d(x, kernel=(2, 2), pad=(1, 0, 1, 0)),
+    ]
+    moves = {
+        t.FP32: [
+            *either,
+            lambda x: b.add(x, beside(x)),
+            lambda x: b.mul(b.tanh(x), beside(x)),
+            lambda x: b.mul(x, b.sigmoid(x)),
+            lambda x: b.sub(x, b.tanh(b.mul(total(x), [[[[0.1]]]]))),
+            lambda x: b.mul(e := b.exp(b.tanh(x)), b.reciprocal(total(e))),
+            lambda x: b.add(x, b.tanh(b.cast(b.cast(d.tensor(x.shape, t.INT8), dtype=t.FP16), dtype=t.FP32))),
+            lambda x: b.tanh(product(x)),
+            convolved,
+            through_a_reshape,
+        ],
+        t.INT8: [
+            *either,
+            lambda x: requantized(convolved(x)),
+            lambda x: requantized(b.add(product(x), b.mul(x, beside(x)))),
+            lambda x: b.table(x, random_values(d.random, 256, t.INT8)),
+            lambda x: b.select(b.greater(b.cast(x, dtype=t.INT32), [[[[0]]]]), x, beside(x)),
+            lambda x: b.bitwise_xor(x, b.reduce_max(x, axis=3)),
+            lambda x: b.negate(b.avg_pool2d(x, 3, -2, kernel=(2, 2), pad=(1, 0, 0, 1)), 1, 2),
+        ],
+    }
+    for _ in range(12):
+        dtype = d.choice([t.FP32, t.FP32, t.INT8])
+        pools[dtype].append(d.choice(moves[dtype])(d.choice(pools[dtype][-2:])))
+    outputs = [
+        first,
+        b.cast(pools[t.FP32][-1], dtype=t.FP16),
+        *(x for pool in pools.values() for x in (pool[-1], d.choice(pool))),
+    ]
+    graph = prepare(b.build(*outputs))
+    return graph, d.inputs

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -44,28 +45,28 @@ def load(path, dtype):
 
 def reference(model, inputs, outputs, precise=False):
     """The reference model's results for a Graph or a file. `precise` gives floats in float64."""
+    # It writes no results at all if one of them is an input.
+    computed = [spec for spec in outputs if spec.name not in inputs]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if isinstance(model, Path):
-            # The reference model crashes unless the first block is named "main", and the corpus names it "entry".
+            # It crashes unless the first block is named "main", and the corpus names it "entry".
             (folder / "model.tosa").write_bytes(model.read_bytes().replace(b"\5\0\0\0entry", b"\4\0\0\0main\0"))
         else:
-            model.save(folder / "model.tosa")
+            replace(model, outputs=tuple(computed)).save(folder / "model.tosa")
         for index, values in enumerate(inputs.values()):
             save(folder / f"in{index}.npy", values)
         description = {
             "tosa_file": "model.tosa",
             "ifm_name": list(inputs),
             "ifm_file": [f"in{index}.npy" for index in range(len(inputs))],
-            "ofm_name": [spec.name for spec in outputs],
-            "ofm_file": [f"out{index}.npy" for index in range(len(outputs))],
+            "ofm_name": [spec.name for spec in computed],
+            "ofm_file": [f"out{index}.npy" for index in range(len(computed))],
         }
         (folder / "desc.json").write_text(json.dumps(description))
         run_reference_model(folder / "desc.json", precise)
-        return {
-            spec.name: load(folder / f"out{index}.npy", spec.dtype).reshape(spec.shape)
-            for index, spec in enumerate(outputs)
-        }
+        results = {spec.name: load(folder / f"out{index}.npy", spec.dtype) for index, spec in enumerate(computed)}
+    return {spec.name: (results | inputs)[spec.name].reshape(spec.shape) for spec in outputs}
 
 
 def assert_agrees(results, model, inputs, outputs):

@@ -15,7 +15,8 @@ from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
 from vkaccel.lowering import lower
 from vkaccel.lowering.plan import padded
 from vkaccel.native.memory_types import MemoryType
-from vkaccel.passes import prepare
+from vkaccel.passes import optimize, prepare
+from vkaccel.passes.folding import stand_ins
 
 ROOT = Path(__file__).resolve().parent.parent
 GIB = 2**30
@@ -74,6 +75,12 @@ def copy(builder, x, name=None):
 def identity_graph(*shape):
     builder = vkaccel.GraphBuilder()
     return builder.build(builder.identity(builder.input("x", shape), name="y"))
+
+
+def optimized(graph, device=None):
+    if device is None:
+        return optimize(graph, stand_ins)
+    return optimize(graph, lambda part: vkaccel.load(part, device=device, optimize=False).run())
 
 
 def run_guarded(device, plan, inputs):

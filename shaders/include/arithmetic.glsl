@@ -122,47 +122,60 @@ vec4 to_float_odd(ivec4 n) {
     return vec4(mix(n, sticky, greaterThan(uvec4(abs(n)), uvec4(1 << 24))));
 }
 
+// A bit for each opcode that the program has. It lets the compiler drop the others before it unrolls the steps.
+layout(constant_id = 44) const uint OPCODES_LOW = ~0u;
+layout(constant_id = 45) const uint OPCODES_HIGH = ~0u;
+#define BIT_OF(opcode) ((opcode < 32 ? OPCODES_LOW : OPCODES_HIGH) >> opcode % 32 & 1)
+#define USES(opcode) (BIT_OF(opcode) != 0)
+#define CASE(opcode, result) case opcode: if (USES(opcode)) return result; break;
+
 Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     vec4 x = F(a.low), y = F(b.low);
     ivec4 i = ivec4(a.low), j = ivec4(b.low);
+    // Without `precise`, a driver may rewrite across steps: (x + c) - c to x, or x * y + x * z to x * (y + z).
+    precise vec4 sum = x + y, difference = x - y, product = x * y, ratio = x / y, reciprocal = 1.0 / x;
     switch (opcode) {
-    case OP_FLOAT_SUB: return quad(x - y);
-    case OP_FLOAT_DIV: return quad(x / y);
-    case OP_FLOAT_EQUAL: return quad(equal(x, y));
-    case OP_FLOAT_GREATER: return quad(greaterThan(x, y));
-    case OP_FLOAT_GREATER_EQUAL: return quad(greaterThanEqual(x, y));
-    case OP_INT_SUB: return quad(i - j);
-    case OP_INT_MUL: return quad(i * j);
-    case OP_INT_DIV: return quad(i / mix(j, ivec4(1), equal(j, ivec4(0))));
-    case OP_INT_EQUAL: return quad(equal(i, j));
-    case OP_INT_GREATER: return quad(greaterThan(i, j));
-    case OP_INT_GREATER_EQUAL: return quad(greaterThanEqual(i, j));
-    case OP_AND: return quad(i & j);
-    case OP_OR: return quad(i | j);
-    case OP_XOR: return quad(i ^ j);
-    case OP_SHIFT_LEFT: return quad(i << (j & 31));
-    case OP_SHIFT_RIGHT: return quad(a.low >> (j & 31));
-    case OP_SHIFT_RIGHT_SIGNED: return quad(i >> (j & 31));
-    case OP_CLZ: return quad(31 - findMSB(a.low));
-    case OP_SELECT: return choose(bvec4(i), b, c);
+    CASE(OP_FLOAT_ADD, quad(sum))
+    CASE(OP_FLOAT_SUB, quad(difference))
+    CASE(OP_FLOAT_MUL, quad(product))
+    CASE(OP_FLOAT_DIV, quad(ratio))
+    CASE(OP_FLOAT_EQUAL, quad(equal(x, y)))
+    CASE(OP_FLOAT_GREATER, quad(greaterThan(x, y)))
+    CASE(OP_FLOAT_GREATER_EQUAL, quad(greaterThanEqual(x, y)))
+    CASE(OP_INT_SUB, quad(i - j))
+    CASE(OP_INT_MUL, quad(i * j))
+    CASE(OP_INT_DIV, quad(i / mix(j, ivec4(1), equal(j, ivec4(0)))))
+    CASE(OP_INT_EQUAL, quad(equal(i, j)))
+    CASE(OP_INT_GREATER, quad(greaterThan(i, j)))
+    CASE(OP_INT_GREATER_EQUAL, quad(greaterThanEqual(i, j)))
+    CASE(OP_AND, quad(i & j))
+    CASE(OP_OR, quad(i | j))
+    CASE(OP_XOR, quad(i ^ j))
+    CASE(OP_SHIFT_LEFT, quad(i << (j & 31)))
+    CASE(OP_SHIFT_RIGHT, quad(a.low >> (j & 31)))
+    CASE(OP_SHIFT_RIGHT_SIGNED, quad(i >> (j & 31)))
+    CASE(OP_CLZ, quad(31 - findMSB(a.low)))
+    CASE(OP_SELECT, choose(bvec4(i), b, c))
     case OP_SCALE:
     case OP_SCALE_WIDE:
-    case OP_SCALE_DOUBLE_ROUND: return scale(a, b, c.low, opcode);
-    case OP_TO_INT: return quad(to_int(x));
-    case OP_TO_FLOAT: return quad(vec4(i));
-    case OP_TO_FLOAT_ODD: return quad(to_float_odd(i));
-    case OP_CEIL: return quad(with_sign(ceil(x), x));
-    case OP_FLOOR: return quad(with_sign(floor(x), x));
-    case OP_RECIPROCAL: return quad(1.0 / x);
-    case OP_RSQRT: return quad(inversesqrt(x));
-    case OP_EXP: return quad(exponential(x));
-    case OP_LOG: return quad(logarithm(x));
-    case OP_POW: return quad(power(x, y));
-    case OP_SIN:
-    case OP_COS: return quad(BITS(turned_sine(x, uint(opcode == OP_COS))) ^ (opcode == OP_SIN ? a.low & SIGN : uvec4(0)));
-    case OP_TANH: return quad(hyperbolic_tangent(x));
-    case OP_SIGMOID: return quad(sigmoid(x));
-    case OP_ERF: return quad(error_function(x));
-    default: return combine(opcode, a, b);
+    case OP_SCALE_DOUBLE_ROUND:
+        if ((BIT_OF(OP_SCALE) | BIT_OF(OP_SCALE_WIDE) | BIT_OF(OP_SCALE_DOUBLE_ROUND)) != 0) return scale(a, b, c.low, opcode);
+        break;
+    CASE(OP_TO_INT, quad(to_int(x)))
+    CASE(OP_TO_FLOAT, quad(vec4(i)))
+    CASE(OP_TO_FLOAT_ODD, quad(to_float_odd(i)))
+    CASE(OP_CEIL, quad(with_sign(ceil(x), x)))
+    CASE(OP_FLOOR, quad(with_sign(floor(x), x)))
+    CASE(OP_RECIPROCAL, quad(reciprocal))
+    CASE(OP_RSQRT, quad(inversesqrt(x)))
+    CASE(OP_EXP, quad(exponential(x)))
+    CASE(OP_LOG, quad(logarithm(x)))
+    CASE(OP_POW, quad(power(x, y)))
+    CASE(OP_SIN, quad(BITS(turned_sine(x, 0)) ^ a.low & SIGN))
+    CASE(OP_COS, quad(turned_sine(x, 1)))
+    CASE(OP_TANH, quad(hyperbolic_tangent(x)))
+    CASE(OP_SIGMOID, quad(sigmoid(x)))
+    CASE(OP_ERF, quad(error_function(x)))
     }
+    return combine(opcode, a, b);
 }

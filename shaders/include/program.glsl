@@ -48,11 +48,11 @@ Run evaluated(uint row, int position, Run own, uint wanted) {
         UNROLLED(number, STEPS) {
             uvec4 fields = uvec4(step_at(number)) >> LANE * 8 & 0xFF;
             Quad a = registers[fields.y], result;
-            if (fields.x == OP_ROUND) {
+            if (USES(OP_ROUND) && fields.x == OP_ROUND) {
                 result = quad(decode(fields.z, encode(fields.z, a.low)));
-            } else if (fields.x == OP_TOTAL) {
+            } else if (USES(OP_TOTAL) && fields.x == OP_TOTAL) {
                 result = totals[fields.z];
-            } else if (fields.x == OP_LOOKUP) {
+            } else if (USES(OP_LOOKUP) && fields.x == OP_LOOKUP) {
                 result = load_elements(TABLE, offsets[TABLE] + ivec4(a.low));
             } else {
                 result = apply(fields.x, a, registers[fields.z], registers[fields.w]);

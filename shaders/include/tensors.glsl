@@ -185,10 +185,12 @@ Run load_run(uint source, int start, uint count) {
 }
 
 const uint QUADS = (RUN + 3) / 4;
+// It lets the compiler drop the other kinds of access before it unrolls a loop over the sources.
+const bool ALL_FORWARD = ACCESS_OF(FORM_0 | FORM_1 | FORM_2 | FORM_3 | FORM_4 | FORM_5 | FORM_6 | FORM_7) == ACCESS_FORWARD;
 
 // The run at a position in the row that begins at `start`.
 Run load_from_row(uint source, int start, int position) {
-    uint access = ACCESS_OF(form(source));
+    uint access = ALL_FORWARD ? ACCESS_FORWARD : ACCESS_OF(form(source));
     if (access == ACCESS_REPEATED) return run_of(load_element(source, start));
     Run run;
     if (access == ACCESS_SCATTERED) {

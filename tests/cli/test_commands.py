@@ -101,3 +101,19 @@ def test_a_mistake_is_one_line(cli, selector, arguments, message):
     status, out, err = cli(*arguments)
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert message in err
+
+
+def test_inspect_shows_the_plan_and_bench_profiles_it(cli, selector, tmp_path):
+    builder, name = vkaccel.GraphBuilder(), '[red]"y"\x1b'
+    product = builder.matmul(builder.input("x", (1, 64, 64)), np.ones((1, 64, 64)))
+    builder.build(builder.tanh(product, name=name)).save(tmp_path / "fused.tosa")
+    plan = json.loads(cli("inspect", "fused.tosa", "--json")[1])["plan"]
+    assert [(step["operators"], step["result"]) for step in plan["steps"]] == [(["MATMUL", "TANH"], name)]
+    assert plan["weight_bytes"] >= 64 * 64 * 4
+
+    status, out, _ = cli("bench", "fused.tosa", "--seconds", "0", "--trace", "trace.json")
+    assert status == 0 and "MATMUL+TANH" in out and "GFLOP/s" in out and '[red]"y"\\x1b' in out
+    (event,) = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert (event["ph"], event["args"]["result"], event["args"]["flops"]) == ("X", name, 2 * 64**3)
+    assert 0 < event["dur"] < 10**7
+    assert "overwrite the model" in cli("bench", "fused.tosa", "--trace", "fused.tosa")[2]

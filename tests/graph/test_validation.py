@@ -177,3 +177,8 @@ def test_control_flow_nests_six_deep():
     admit(nested(6))
     with pytest.raises(InvalidGraphError, match="more than 6 deep"):
         nested(7)
+
+
+def test_plain_values_keep_their_dtype_when_no_tensor_settles_it():
+    builder = vkaccel.GraphBuilder()
+    assert builder.select(builder.input("c", (1,), bool), [1.0], [0]).dtype == np.float32

@@ -8,7 +8,7 @@ import pytest
 import vkaccel
 from tests import reference
 from tests.random_graphs import random_values
-from tests.support import normal, run_guarded, shared
+from tests.support import normal, optimized, run_guarded, shared
 from vkaccel.cli import main
 from vkaccel.diagnostics.oracles import matmul_error
 from vkaccel.formats import read_model
@@ -76,7 +76,7 @@ def test_the_whole_corpus_matches_the_reference_model(device):
 def test_networks_match_the_reference_model(device, limits, name):
     folder = shared(f"models/{name}")
     files = json.loads((folder / "desc.json").read_text())
-    plan = lower(prepare(read_model(folder / "model.tosa")), limits)
+    plan = lower(optimized(prepare(read_model(folder / "model.tosa")), device), limits)
     inputs = {name: np.load(folder / file) for name, file in zip(files["ifm_name"], files["ifm_file"], strict=True)}
     results = run_guarded(device, plan, inputs)
     for output, file in zip(files["ofm_name"], files["ofm_file"], strict=True):

@@ -163,3 +163,14 @@ def test_the_lstm_example_keeps_its_state(device):
     program.reset_variables()
     assert np.array_equal(*program.run(inputs).values(), first)
     assert len(read_model(path).variables) == 2
+
+
+def test_an_endless_job_does_not_defeat_later_timeouts_and_a_cancelled_await_stops_it(device):
+    program, steps = vkaccel.load(collatz(), device=device), device.tensor(np.int32(1))
+    job = program.submit({"n": 0}, out={"steps": steps})
+    with pytest.raises(TimeoutError, match="an earlier job"):
+        program.run({"n": steps}, timeout=0.02)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(job, 0.02))
+    with pytest.raises(vkaccel.InputError, match="cancelled"):
+        job.result(30)

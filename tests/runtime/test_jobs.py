@@ -146,7 +146,7 @@ def test_closing_releases_every_native_object(own_device):
     during, program = use()
     after = live_objects(own_device)
     assert during["Pipeline"] == 1
-    assert set(after) <= {"Buffer", "DeviceMemory", "Fence"}  # one spare block of each kind, and spare fences
+    assert set(after) <= {"Buffer", "DeviceMemory", "Fence", "PipelineCache"}  # spare blocks and fences stay
     use()
     assert live_objects(own_device) == after
 

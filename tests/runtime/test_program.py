@@ -1,3 +1,6 @@
+import gc
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -156,3 +159,24 @@ def test_bad_tensor_arguments(device):
     with pytest.raises(vkaccel.OutOfMemoryError, match="the limit is"):
         device.empty(2**40, np.float32)
     assert device.tensor([0.5]).dtype == np.float32
+
+
+def test_the_host_keeps_no_copy_of_the_weights(device, tmp_path):
+    builder = vkaccel.GraphBuilder()
+    weights = builder.cast(builder.constant(np.ones((1, 1000, 1000), np.float16)), dtype=np.float32)
+    builder.variable("state", np.ones(3))
+    builder.build(builder.matmul(builder.input("x", (1, 9, 1000)), weights)).save(tmp_path / "m.tosa")
+    tracemalloc.start()
+    with vkaccel.load(tmp_path / "m.tosa", device=device):
+        gc.collect()
+        held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 500_000 < 4_000_000 < peak
+
+
+def test_progress_is_reported_for_each_new_kernel(own_device):
+    builder, calls = vkaccel.GraphBuilder(), []
+    x = builder.input("x", (8,))
+    graph = builder.build(builder.exp(x), builder.abs(x))
+    vkaccel.load(graph, device=own_device, progress=lambda *counts: calls.append(counts))
+    assert calls == [(1, 2), (2, 2)]

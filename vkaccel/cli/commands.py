@@ -36,6 +36,7 @@ from vkaccel.lowering import admit, lower
 from vkaccel.lowering.limits import TYPICAL_GPU
 from vkaccel.lowering.plan import Plan
 from vkaccel.passes import optimize, prepare
+from vkaccel.passes.folding import stand_ins
 from vkaccel.runtime.load import planned
 
 app = typer.Typer(
@@ -107,10 +108,7 @@ def inspect(
     plan, obstacle = None, None
     try:
         admit(graph)
-        # A plan does not depend on what folded constants hold.
-        plan = lower(
-            optimize(graph, lambda folded: {spec.name: np.zeros(*spec[1:]) for spec in folded.outputs}), limits
-        )
+        plan = lower(optimize(graph, stand_ins), limits)
     except vkaccel.UnsupportedError as error:
         obstacle = str(error)
     steps = [profiling.described(dispatch) for dispatch in plan.dispatches] if plan else []

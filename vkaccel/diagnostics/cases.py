@@ -11,6 +11,7 @@ from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
 from vkaccel.graph.builder import GraphBuilder
 from vkaccel.graph.dtypes import BF16, FP8E4M3, FP16, FP32, INT8, Array
 from vkaccel.graph.ir import Graph, TensorSpec
+from vkaccel.passes.fusion import fuse
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def cases() -> Iterator[Case]:
     yield _case("ARGMAX", [small], small.argmax(1).astype(np.int32), axis=1)
     yield _case("RFFT2D", [x[None, :64, :128]], np.fft.rfft2(wide[None, :64, :128]).real, 1e-5)
 
+    yield _softmax(x)
+
     image, weights = random.integers(-9, 9, (2, 13, 17, 6), INT8), random.integers(-9, 9, (20, 3, 3, 6), INT8)
     framed = np.pad(image.astype(np.int32), [(0, 0), (1, 1), (1, 1), (0, 0)])
     patches = sliding_window_view(sliding_window_view(framed, 3, 1), 3, 2)
@@ -78,17 +81,27 @@ def cases() -> Iterator[Case]:
 
 
 def _case(kind: str, operands: list[Array], expected: Array, tolerance: float = 0, **options: Any) -> Case:
-    """`tolerance` is a share of the largest value. With none, the bits must match."""
     builder, inputs = GraphBuilder(), {f"x{number}": array for number, array in enumerate(operands)}
     results = builder.operator(kind, *(builder.input(name, x.shape, x.dtype) for name, x in inputs.items()), **options)
-
-    def is_right(result: Array, _: bool) -> bool:
-        if not tolerance:
-            return result.tobytes() == expected.tobytes()
-        return bool(np.abs(result - expected).max() <= tolerance * np.abs(expected).max())
-
     graph = builder.build(results if isinstance(results, TensorSpec) else results[0])
-    return Case(f"{kind} of {operands[0].dtype} {list(operands[0].shape)}", graph, inputs, is_right)
+    return Case(
+        f"{kind} of {operands[0].dtype} {list(operands[0].shape)}", graph, inputs, _matches(expected, tolerance)
+    )
+
+
+def _matches(expected: Array, tolerance: float) -> Callable[[Array, bool], bool]:
+    """`tolerance` is a share of the largest value. With none, the bits must match."""
+    if not tolerance:
+        return lambda result, _: result.tobytes() == expected.tobytes()
+    return lambda result, _: bool(np.abs(result - expected).max() <= tolerance * np.abs(expected).max())
+
+
+def _softmax(x: Array) -> Case:
+    builder, powers = GraphBuilder(), np.exp(x.astype(np.float64))
+    operand = builder.input("x", x.shape)
+    raised = builder.exp(builder.sub(operand, builder.reduce_max(operand, axis=1)))
+    graph = builder.build(builder.mul(raised, builder.reciprocal(builder.reduce_sum(raised, axis=1))))
+    return Case("softmax", fuse(graph), {"x": x}, _matches(powers / powers.sum(1, keepdims=True), 1e-5))
 
 
 def _matmul(*operands: Array, frozen: bool) -> Case:

@@ -53,9 +53,11 @@ class GraphBuilder:
         return name
 
     def variable_read(self, variable: str, *, name: str | None = None) -> TensorSpec:
+        _check_name(variable)
         return self._append(Operator("VARIABLE_READ", (), (), {"name": variable}), name)[0]
 
     def variable_write(self, variable: str, value: TensorSpec) -> None:
+        _check_name(variable)
         self._append(Operator("VARIABLE_WRITE", (self._own(value).name,), (), {"name": variable}), None)
 
     def operator(
@@ -66,17 +68,21 @@ class GraphBuilder:
         Operands go by position or by role, and values in place of one become a constant. Attributes go by name.
         `dtype` is the result's, where the operands leave a choice. `name` is the result's, or a sequence for several.
         """
-        if kind not in RULES:
+        if not isinstance(kind, str) or kind not in RULES:
             raise InputError(f"there is no operator {kind!r}; choose from {', '.join(sorted(RULES))}")
         rule = RULES[kind]
         given = _by_role(kind, rule, operands, options)
         attributes = {key: options.pop(key, default) for key, default in rule.attributes.items()}
         if options:
-            known = ", ".join([*(role.name for role in rule.roles), *rule.attributes])
+            known = ", ".join([*("*" * role.many + role.name for role in rule.roles), *rule.attributes])
             raise InputError(f"{kind} has no {next(iter(options))!r}, or has it twice; it takes {known}")
         tensors = [(role, self._own(value)) for role, value in given if isinstance(value, TensorSpec)]
         if given and not tensors:
             self._own(given[0][1])
+        for index, (role, value) in enumerate(given):
+            if role.type == "T" and not role.constant and all(known.type != "T" for known, _ in tensors):
+                given[index] = role, self.constant(value)  # nothing else says what its dtype is
+                tensors.append(given[index])
         element = tensors[0][1].dtype if tensors else dtypes.FP32
         attributes = {key: _attribute(kind, key, value, element) for key, value in attributes.items()}
 
@@ -143,6 +149,8 @@ class GraphBuilder:
                 raise InputError(f"variable {name!r} is declared twice, with different initial values")
 
     def _own(self, operand: object) -> TensorSpec:
+        if isinstance(operand, list | tuple) and any(isinstance(item, TensorSpec) for item in operand):
+            raise InputError("pass tensors one by one, not in a list; a * before the list does that")
         if not isinstance(operand, TensorSpec) or self._tensors.get(operand.name) != operand:
             found = operand if isinstance(operand, TensorSpec) else f"a value of type {type(operand).__name__}"
             raise InputError(f"{found} is not a tensor of this builder; make one with input() or constant()")

@@ -25,6 +25,7 @@ from vkaccel.lowering.resize import lower_resize
 from vkaccel.lowering.schedule import schedule
 from vkaccel.lowering.views import View
 from vkaccel.lowering.window import lower_avg_pool, lower_depthwise, lower_max_pool
+from vkaccel.passes.fusion import taken_apart
 
 LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
     **dict.fromkeys(FORMULAS, lower_elementwise),
@@ -132,7 +133,7 @@ def _lower_operator(planner: Planner, graph: Graph, operator: Operator, views: d
         raise UnsupportedError(f"{operator}: {error}") from error
     planner.source = around
     if made is None:
-        for member in operator.attributes["members"]:
+        for member in taken_apart(graph, operator):
             _lower_operator(planner, graph, member, views)
     else:
         views.update(zip(operator.outputs, [made] if isinstance(made, View) else made, strict=True))

@@ -25,7 +25,7 @@ class _Misfit(Exception):
 def lower_fused(
     node: Node, tensors: Mapping[str, TensorSpec], lower: Callable[[Node], View | list[View]]
 ) -> View | None:
-    """None if the members must be lowered one by one."""
+    """None if the group must be taken apart."""
     planner, members = node.planner, node.attribute("members")
     views = dict(zip(node.operator.inputs, node.inputs, strict=True))
     leads = [m for m in members if m.kind in ACCUMULATORS and tensors[m.outputs[0]].size == node.result.size]
@@ -97,7 +97,7 @@ def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
     sharers = 1 if planner.on_cpu else min(128, 1 << max(0, (length // 16).bit_length() - 1))
     rows_at_once = min(limits.subgroup_size, 16) if planner.on_cpu else 128 // sharers
     # A few long rows keep the device busier as separate reductions.
-    if length // sharers > 256 * (target.size // length) or len(program.totals) > codes()["MAX_TOTALS"]:
+    if length // sharers > max(2048, 256 * (target.size // length)) or len(program.totals) > codes()["MAX_TOTALS"]:
         raise _Misfit
 
     def build(box: Box) -> Dispatch:

@@ -166,6 +166,8 @@ class Launch:
                 "RESULT": program.result,
             }
             constants |= {"IMMEDIATES": len(program.immediates), "STEPS": len(program.steps)}
+            opcodes = sum({1 << (word & 0xFF) for word in program.steps})
+            constants |= {"OPCODES_LOW": opcodes % 2**32, "OPCODES_HIGH": opcodes >> 32}
             parameters["immediates"] = program.immediates
         bound = {
             _TARGET_BINDING if slot == self._target else _FIRST_SOURCE_BINDING + slot: w

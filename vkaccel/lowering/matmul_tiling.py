@@ -75,7 +75,9 @@ def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
 
     def tiling(rows: int, vectors: int, down: bool) -> Tiling:
         constants = {"LANES": lanes, "ROWS": rows, "VECTORS": vectors, "STEP": step, "DOWN": down}
-        constants["BURST"] = max(size for size in range(1, rows + 1) if rows % size == 0 and (size == 1 or size * vectors <= 4))
+        constants["BURST"] = max(
+            size for size in range(1, rows + 1) if rows % size == 0 and (size == 1 or size * vectors <= 4)
+        )
         height, width = (rows * lanes, 4 * vectors) if down else (rows, 4 * vectors * lanes)
         return Tiling("matmul_lanes", constants, height, width, step, panel=width, load=step)
 

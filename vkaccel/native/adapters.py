@@ -141,6 +141,7 @@ def _describe(handle: Handle) -> Adapter | str:
         offset_alignment=max(16, reported.minStorageBufferOffsetAlignment, reported.minTexelBufferOffsetAlignment),
         max_submit_work=DeviceLimits.max_submit_work * (10 if kind == "discrete" else 1),
     )
-    cache_key = f"{core.vendorID:x}-{core.deviceID:x}-{core.driverVersion:x}-{bytes(vk.ffi.buffer(core.pipelineCacheUUID)).hex()}"
+    build = bytes(vk.ffi.buffer(core.pipelineCacheUUID)).hex()
+    cache_key = f"{core.vendorID:x}-{core.deviceID:x}-{core.driverVersion:x}-{build}"
     clock = reported.timestampPeriod * 1e-9, families[computing[0]].timestampValidBits
     return Adapter(handle, info, limits, extensions, computing[0], cache_key, *clock)

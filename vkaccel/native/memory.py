@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -79,8 +80,8 @@ class Work(Protocol):
     def wait(self, timeout: float = ..., spin: bool = ...) -> bool:
         """Whether the work has ended."""
 
-    def settle(self) -> None:
-        """Returns once all of the work is on the queue."""
+    def settle(self, timeout: float) -> bool:
+        """Whether all of the work is on the queue."""
 
 
 class Buffer:
@@ -90,10 +91,9 @@ class Buffer:
         self.place = (block.serial_number, offset)
         self.last_use: Work | None = None
 
-    def settle(self) -> None:
-        """Whatever is submitted after this comes after all earlier uses."""
-        if self.last_use is not None:
-            self.last_use.settle()
+    def settle(self, timeout: float = math.inf) -> bool:
+        """Whether what is submitted next will come after all earlier uses."""
+        return self.last_use is None or self.last_use.settle(timeout)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -78,8 +78,8 @@ class Submission:
         self.release()
         return True
 
-    def settle(self) -> None:
-        pass
+    def settle(self, timeout: float) -> bool:
+        return True
 
     def release(self) -> None:
         self._lease = self._held = None

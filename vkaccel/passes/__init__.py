@@ -21,11 +21,15 @@ def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
 
 def optimize(graph: Graph, evaluate: Evaluator) -> Graph:
     """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs."""
-    return _rewritten(fold_constants(graph, evaluate))
+    graph = fold_constants(graph, evaluate)
 
+    def optimized(inner: Graph) -> Graph:
+        # The constants that a subgraph captures become its own, so that it can fold them too.
+        constants = inner.constants_within(graph.constants)
+        captures = tuple(name for name in inner.captures if name not in constants)
+        return optimize(replace(inner, constants=constants, captures=captures), evaluate)
 
-def _rewritten(graph: Graph) -> Graph:
-    graph = replace(graph, operators=tuple(with_subgraphs(operator, _rewritten) for operator in graph.operators))
+    graph = replace(graph, operators=tuple(with_subgraphs(operator, optimized) for operator in graph.operators))
     return fuse(drop_dead_operators(absorb_pads(merge_duplicates(graph))))
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+import numpy as np
+
 from vkaccel.graph.dtypes import Array
 from vkaccel.graph.ir import Graph
 from vkaccel.passes.simplify import drop_dead_operators
@@ -16,6 +18,14 @@ _ON_HOST = {"IDENTITY", "PAD", "RESHAPE", "REVERSE", "SLICE", "TILE", "TRANSPOSE
 _MODEST_BYTES, _MOST_GROWTH = 2**20, 8
 
 
+def stand_ins(graph: Graph) -> dict[str, Array]:
+    """An Evaluator for a plan that will not run. The values differ, since equal constants would be merged."""
+    random = np.random.default_rng(0)
+    return {
+        spec.name: np.frombuffer(random.bytes(spec.nbytes), spec.dtype).reshape(spec.shape) for spec in graph.outputs
+    }
+
+
 def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
     known, computed = set(graph.constants), set[str]()
     folded, kept = [], []
@@ -24,7 +34,9 @@ def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
             sum(graph.tensors[name].nbytes for name in names) for names in (operator.inputs, operator.outputs)
         )
         modest = given <= max(_MODEST_BYTES, _MOST_GROWTH * taken)
-        if modest and known.issuperset(operator.inputs) and not (operator.stateful or operator.subgraphs):
+        # A bad index is an error of the run that meets it, and a branch may never be taken.
+        pure = not (operator.stateful or operator.subgraphs or operator.kind in ("GATHER", "SCATTER"))
+        if modest and pure and known.issuperset(operator.inputs):
             known.update(operator.outputs)
             folded.append(operator)
             if operator.kind not in _ON_HOST or computed.intersection(operator.inputs):

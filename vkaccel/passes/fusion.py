@@ -2,8 +2,8 @@
 
 A group has one result, and nothing outside it uses the others. It is elementwise operators and reshapes, with either
 - at most one operator that accumulates, such as a convolution, whose epilogue the rest become; or
-- reductions along the rows, whose results are broadcast back over them. That covers softmax, LayerNorm and RMSNorm in any
-  spelling.
+- reductions along the rows, whose results are broadcast back over them. That covers softmax, LayerNorm and RMSNorm
+  in any spelling.
 """
 
 from collections import defaultdict
@@ -37,19 +37,29 @@ _MOST_STEPS, _MOST_TENSORS = 22, 5
 _STEPS = {"IDENTITY": 0, "RESHAPE": 0, "CAST": 2, "CLAMP": 2, "NEGATE": 3, "RESCALE": 4, "TABLE": 12}
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, by_rows: bool = True) -> Graph:
     grouper, operators = _Grouper(graph), []
     for index in reversed(range(len(graph.operators))):
         if index in grouper.taken:
             continue
         root = graph.operators[index]
-        members = [graph.operators[member] for member in grouper.group(index)] if root.kind in ELEMENTWISE else []
+        members = (
+            [graph.operators[member] for member in grouper.group(index, by_rows)] if root.kind in ELEMENTWISE else []
+        )
         if sum(member.kind not in RESHAPES for member in members) < 2:
             operators.append(root)
             continue
         grouper.taken.update(grouper.producers[member.outputs[0]] for member in members)
         operators.append(Operator("FUSED", tuple(outside_operands(members)), root.outputs, {"members": tuple(members)}))
     return replace(graph, operators=tuple(reversed(operators)))
+
+
+def taken_apart(graph: Graph, group: Operator) -> Sequence[Operator]:
+    """Smaller groups for one that no dispatch suits, or else its members."""
+    members: tuple[Operator, ...] = group.attributes["members"]
+    alone = replace(graph, operators=members, outputs=(graph.tensors[group.outputs[0]],))
+    smaller = fuse(alone, by_rows=False).operators
+    return smaller if len(smaller) > 1 else members
 
 
 def outside_operands(members: Sequence[Operator]) -> list[str]:
@@ -66,9 +76,9 @@ class _Grouper:
             for name in operator.reads:
                 self._consumers[name].add(index)
 
-    def group(self, root: int) -> list[int]:
+    def group(self, root: int, by_rows: bool) -> list[int]:
         """The operators that join one whose result is the group's, in order."""
-        return self._row_group(root) or self._epilogue_group(root)
+        return (self._row_group(root) if by_rows else []) or self._epilogue_group(root)
 
     def _epilogue_group(self, root: int) -> list[int]:
         def may_join(operator: Operator, members: list[Operator]) -> bool:

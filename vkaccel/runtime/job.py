@@ -19,6 +19,12 @@ _LONGEST_POLL_SECONDS = 0.005
 _STEERING_SECONDS = 0.001
 
 
+def seconds(timeout: float | None) -> float:
+    if timeout is not None and (not isinstance(timeout, numbers.Real) or math.isnan(timeout)):
+        raise InputError(f"timeout is a number of seconds or None, not {timeout!r}")
+    return math.inf if timeout is None else timeout
+
+
 class Job:
     """Made by `Program.submit`. It keeps its buffers alive until it ends, even if it is dropped."""
 
@@ -44,9 +50,7 @@ class Job:
 
         Raises TimeoutError after `timeout` seconds. The job then goes on, and can be asked again.
         """
-        if timeout is not None and (not isinstance(timeout, numbers.Real) or math.isnan(timeout)):
-            raise InputError(f"timeout is a number of seconds or None, not {timeout!r}")
-        if not self._collect(math.inf if timeout is None else timeout):
+        if not self._collect(seconds(timeout)):
             raise TimeoutError(f"the job is still running after {timeout} s")
         if self._failure is not None:
             raise InputError(self._failure)
@@ -77,5 +81,9 @@ class Job:
             waited = clock() - start
             # The event loop cannot sleep for less than a millisecond, so until then it only yields.
             pause = 0 if steered or waited < 0.002 else min(waited / 10, _LONGEST_POLL_SECONDS)
-            yield from asyncio.sleep(pause).__await__()
+            try:
+                yield from asyncio.sleep(pause).__await__()
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
         return self.result()

@@ -1,10 +1,12 @@
 """A graph that is ready to run on a device."""
 
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from vkaccel.native.memory import Buffer
 from vkaccel.native.pipelines import Progress
 from vkaccel.native.stopwatch import Stopwatch
 from vkaccel.runtime.device import Device
-from vkaccel.runtime.job import Job
+from vkaccel.runtime.job import Job, seconds
 from vkaccel.runtime.recorder import Recorder
 from vkaccel.runtime.residents import Residents
 from vkaccel.runtime.resource import Resource
@@ -32,6 +34,11 @@ RING_SLOTS = 4
 _BRIEF_CPU_WORK = 10**6
 
 
+def _in_time(ended: bool) -> None:
+    if not ended:
+        raise TimeoutError("the time ran out before the run could start, because an earlier job is still running")
+
+
 class _Loaded:
     def __init__(self, backend: Backend, plan: Plan, residents: Residents) -> None:
         self.backend, self.residents = backend, residents
@@ -41,7 +48,7 @@ class _Loaded:
         self.lock = threading.Lock()
         self._ring = deque([Slot(backend, plan, Recorder(backend, plan, self.residents))])  # least recently used first
 
-    def free_slot(self) -> Slot:
+    def free_slot(self, deadline: float) -> Slot:
         """When every slot is taken, this waits for the oldest job and moves its outputs out."""
         for slot in self._ring:
             if slot.work is None:
@@ -53,9 +60,9 @@ class _Loaded:
                 recorder = Recorder(self.backend, self.plan, self.residents) if self.steered else slot.recorder
                 self._ring.append(slot := Slot(self.backend, self.plan, recorder))
             elif (job := slot.job()) is not None:
-                job._collect()
+                _in_time(job._collect(deadline - perf_counter()))
             elif (work := slot.work) is not None:
-                work.wait()
+                _in_time(work.wait(deadline - perf_counter()))
         self._ring.remove(slot)
         self._ring.append(slot)
         return slot
@@ -83,21 +90,27 @@ class Program(Resource[_Loaded]):
 
         A timeout, which raises TimeoutError, or an interrupt cancels any control flow that is left.
         """
-        job = self.submit(inputs)
+        deadline = perf_counter() + seconds(timeout)
+        job = self._submit(inputs, None, deadline)
         try:
-            return job.result(timeout)
+            if timeout is not None and not job._collect(deadline - perf_counter()):
+                raise TimeoutError(f"the job is still running after {timeout} s")
+            return job.result()
         except BaseException:
             job.cancel()
             raise
 
     def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
         """Starts a run. Arrays are copied before this returns; Tensors are bound, and `out` Tensors receive outputs."""
+        return self._submit(inputs, out, math.inf)
+
+    def _submit(self, inputs: Mapping[str, Any] | None, out: Mapping[str, Tensor] | None, deadline: float) -> Job:
         loaded = self._open_state()
         values = self._checked_inputs({} if inputs is None else inputs)
         targets = {} if out is None else self._checked_targets(out, values)
         with loaded.lock:
             loaded.backend.context.ensure_usable()
-            slot = loaded.free_slot()
+            slot = loaded.free_slot(deadline)
             buffers, uploads, downloads, shared = [], [], [], loaded.variables.copy()
             outputs: dict[str, Port | Tensor] = {}
             for spec, value in zip(self.inputs, values, strict=True):
@@ -121,7 +134,7 @@ class Program(Resource[_Loaded]):
                 if port.copy:
                     downloads.append(port.copy)
             for buffer in shared:
-                buffer.settle()
+                _in_time(buffer.settle(deadline - perf_counter()))
                 buffer.flush()
             if slot.status is not None:
                 slot.status.clear()

@@ -46,8 +46,8 @@ class Steering:
             if perf_counter() >= deadline:
                 return False
 
-    def settle(self) -> None:
-        self.wait()
+    def settle(self, timeout: float) -> bool:
+        return self.wait(timeout)
 
     def cancel(self) -> None:
         """It takes no lock, since the garbage collector may call it from anywhere."""
