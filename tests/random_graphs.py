@@ -5,7 +5,6 @@ import numpy as np
 import vkaccel
 from vkaccel.graph import dtypes as t
 from vkaccel.graph.rules import RULES
-from vkaccel.passes import prepare
 
 
 def random_values(random, shape, dtype, positive=False):
@@ -300,5 +299,4 @@ def random_network(seed):
         b.cast(pools[t.FP32][-1], dtype=t.FP16),
         *(x for pool in pools.values() for x in (pool[-1], d.choice(pool))),
     ]
-    graph = prepare(b.build(*outputs))
-    return graph, d.inputs
+    return b.build(*outputs), d.inputs

@@ -16,7 +16,7 @@ from vkaccel.passes import prepare
 
 
 def check(device, limits, graph, inputs, optimize=True, tolerance=1e-4):
-    plan = lower(optimized(graph, device) if optimize else graph, limits)
+    plan = lower(optimized(prepare(graph), device) if optimize else prepare(graph), limits)
     results = run_guarded(device, plan, inputs)
     for name, expected in reference(graph, inputs, graph.outputs).items():
         expected = expected.astype(np.float64)
@@ -27,9 +27,9 @@ def check(device, limits, graph, inputs, optimize=True, tolerance=1e-4):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("VKACCEL_TEST_SEEDS", "4"))))
 def test_random_networks(device, limits, seed):
     graph, inputs = random_network(seed + 1000 * (limits.kernel_class == "gpu"))
-    check(device, limits, prepare(graph), inputs)
+    check(device, limits, graph, inputs)
     if seed % 4 == 0:
-        check(device, limits, prepare(graph), inputs, optimize=False)
+        check(device, limits, graph, inputs, optimize=False)
 
 
 @pytest.mark.parametrize(

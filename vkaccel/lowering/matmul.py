@@ -8,7 +8,7 @@ from vkaccel.graph.dtypes import INT48, DType
 from vkaccel.lowering.copying import dense, padded, reshaped, with_contiguous_rows
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled
 from vkaccel.lowering.launch import Launch, Operand, divisor
-from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_slice, choose_tiling
+from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_burst, choose_slice, choose_tiling
 from vkaccel.lowering.plan import Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.reduction import reduce
@@ -173,6 +173,8 @@ def multiply(
             }
             constants |= {"RAGGED": own.k % tiling.step != 0, "RESUME": ks.start % depth != 0}
             constants |= {"RHS_DEPTH": packing.depth}
+            if tiling.kernel == "matmul_lanes":
+                constants["BURST"] = choose_burst(whole, tiling, len(program.steps))
             constants |= {"RHS_IS_VECTOR": True} if is_vector else {}
             constants |= dict(zip(("BATCH", "M", "N", "K"), whole, strict=True)) if specialized and own == whole else {}
             parameters = {

@@ -1,5 +1,6 @@
 """Chooses the matrix-multiply kernel and its tile for a shape and a device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,6 +69,14 @@ def choose_slice(product: Product, tiling: Tiling, limits: DeviceLimits, strict:
     return product.k if strict or slices < 2 else round_up(ceil_div(product.k, slices), tiling.step)
 
 
+def choose_burst(product: Product, tiling: Tiling, steps: int) -> int:
+    """The rows that matmul_lanes finishes in one trip. All at once runs a little faster, but compiles more slowly."""
+    rows, vectors = tiling.constants["ROWS"], tiling.constants["VECTORS"]
+    if steps <= (4 if math.prod(product) >= 5 * 10**7 else 1):
+        return rows
+    return max(size for size in range(1, rows + 1) if rows % size == 0 and (size == 1 or size * vectors <= 4))
+
+
 def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
     # A larger tile shares out the cost of loads, but its code is slower to compile and to fetch.
     quads = 32 if min(product.m, product.n, product.k) >= 256 and not wide else 16
@@ -75,9 +84,6 @@ def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
 
     def tiling(rows: int, vectors: int, down: bool) -> Tiling:
         constants = {"LANES": lanes, "ROWS": rows, "VECTORS": vectors, "STEP": step, "DOWN": down}
-        constants["BURST"] = max(
-            size for size in range(1, rows + 1) if rows % size == 0 and (size == 1 or size * vectors <= 4)
-        )
         height, width = (rows * lanes, 4 * vectors) if down else (rows, 4 * vectors * lanes)
         return Tiling("matmul_lanes", constants, height, width, step, panel=width, load=step)
 
