@@ -13,13 +13,15 @@
 layout(constant_id = 70) const uint LANES = 8;
 layout(constant_id = 71) const uint ROWS = 32;
 layout(constant_id = 72) const uint VECTORS = 1;
-layout(constant_id = 73) const uint STEP = 8;  // k per trip: 4 or 8
+layout(constant_id = 73) const uint STEP = 8;  // k per trip: 4, 8 or 16
 layout(constant_id = 74) const bool DOWN = false;
 layout(constant_id = 75) const uint BURST = 1;  // the rows that one trip of the epilogue finishes
 layout(local_size_x_id = 70) in;
 
 // How far apart a lane's rows are, and its groups of columns.
 const uint ROW_GAP = DOWN ? LANES : 1, COLUMN_GAP = DOWN ? 4 : 4 * LANES;
+
+const uint LOAD = STEP < 8 ? STEP : 8;  // elements of lhs
 
 Quad sums[ROWS * VECTORS];
 
@@ -37,11 +39,15 @@ void across_columns(Slice slice, uint top, uint left) {
             UNROLLED(t, RHS_DEPTH) b[(group * RHS_DEPTH + t) * VECTORS + v] = run.quads[t].low;
         }
 
-        Run loaded;
+        Run loaded[STEP / LOAD];
         UNROLLED(row, ROWS) {
-            if (row % LANES == 0) loaded = load_lhs(slice, rows[row / LANES], k, STEP);
+            if (row % LANES == 0) UNROLLED(i, STEP / LOAD) loaded[i] = load_lhs(slice, rows[row / LANES], k + i * LOAD, LOAD);
+            // A dependency that changes nothing. Without it LLVM interleaves all the rows, and spills every sum at every k.
+            if (OPCODE == OP_FLOAT_ADD && row >= 2) {
+                UNROLLED(v, VECTORS) sums[row * VECTORS + v].low |= sums[(max(row, 2) - 2) * VECTORS + v].low & geometry.zero;
+            }
             UNROLLED(t, STEP) {
-                uvec4 a = uvec4(subgroupShuffle(loaded.quads[t / 4].low[t % 4], row % LANES));
+                uvec4 a = uvec4(subgroupShuffle(loaded[t / LOAD].quads[t % LOAD / 4].low[t % 4], row % LANES));
                 UNROLLED(v, VECTORS) sums[row * VECTORS + v] = multiply_add(OPCODE, a, b[t * VECTORS + v], sums[row * VECTORS + v]);
             }
         }

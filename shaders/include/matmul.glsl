@@ -15,6 +15,7 @@ struct Geometry {
     int rhs_batch_stride, rhs_panel_stride, rhs_k_stride;
     Divisor panel;
     uint zero_points[2];
+    uint zero;  // but not to the compiler
     Sliding axes[3];
     Divisor segment;      // filled up
     uint segment_length;  // before that

@@ -80,12 +80,13 @@ def choose_burst(product: Product, tiling: Tiling, steps: int) -> int:
 def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
     # A larger tile shares out the cost of loads, but its code is slower to compile and to fetch.
     quads = 32 if min(product.m, product.n, product.k) >= 256 and not wide else 16
-    step = 8 if round_up(stretch, 8) <= 1.1 * round_up(stretch, 4) else 4
+    load = 8 if round_up(stretch, 8) <= 1.1 * round_up(stretch, 4) else 4
 
     def tiling(rows: int, vectors: int, down: bool) -> Tiling:
+        step = 2 * load if quads == 32 and load == 8 and not down else load
         constants = {"LANES": lanes, "ROWS": rows, "VECTORS": vectors, "STEP": step, "DOWN": down}
         height, width = (rows * lanes, 4 * vectors) if down else (rows, 4 * vectors * lanes)
-        return Tiling("matmul_lanes", constants, height, width, step, panel=width, load=step)
+        return Tiling("matmul_lanes", constants, height, width, step, panel=width, load=load)
 
     def cost(tiling: Tiling) -> float:
         """Lanes down the rows fit any number of columns, but each sum costs about a quarter more."""
