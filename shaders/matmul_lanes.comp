@@ -16,6 +16,7 @@ layout(constant_id = 72) const uint VECTORS = 1;
 layout(constant_id = 73) const uint STEP = 8;  // k per trip: 4, 8 or 16
 layout(constant_id = 74) const bool DOWN = false;
 layout(constant_id = 75) const uint BURST = 1;  // the rows that one trip of the epilogue finishes
+layout(constant_id = 76) const bool FUSES = true;  // the driver has a fused multiply-add
 layout(local_size_x_id = 70) in;
 
 // How far apart a lane's rows are, and its groups of columns.
@@ -25,33 +26,56 @@ const uint LOAD = STEP < 8 ? STEP : 8;  // elements of lhs
 
 Quad sums[ROWS * VECTORS];
 
-void across_columns(Slice slice, uint top, uint left) {
-    const uint LOADS = (ROWS + LANES - 1) / LANES;
-    Row rows[LOADS];
-    int column_starts[VECTORS];
-    UNROLLED(load, LOADS) rows[load] = lhs_row(slice, top + load * LANES + gl_SubgroupInvocationID);
-    UNROLLED(v, VECTORS) column_starts[v] = rhs_columns(slice, left + v * COLUMN_GAP);
+// Fused, floats multiply faster than integers, and FP32 holds any sum of this many products of 8-bit differences exactly.
+const bool VIA_FLOATS = (FUSES ? OPCODE : 0) == OP_INT_ADD;
+const uint EXACT_TERMS = 256;
+const uint ADDITION = VIA_FLOATS ? OP_FLOAT_ADD : OPCODE;
 
-    for (uint k = slice.k; k < slice.k_end; k += STEP) {
-        uvec4 b[STEP * VECTORS];
-        UNROLLED(group, STEP / RHS_DEPTH) UNROLLED(v, VECTORS) {
-            Run run = load_rhs_group(slice, column_starts[v], k + group * RHS_DEPTH);
-            UNROLLED(t, RHS_DEPTH) b[(group * RHS_DEPTH + t) * VECTORS + v] = run.quads[t].low;
+uvec4 factor(uvec4 loaded) {
+    return VIA_FLOATS ? BITS(vec4(ivec4(loaded))) : loaded;
+}
+
+const uint ROW_LOADS = (ROWS + LANES - 1) / LANES;
+
+void step_across(Slice slice, Row rows[ROW_LOADS], int column_starts[VECTORS], uint k) {
+    uvec4 b[STEP * VECTORS];
+    UNROLLED(group, STEP / RHS_DEPTH) UNROLLED(v, VECTORS) {
+        Run run = load_rhs_group(slice, column_starts[v], k + group * RHS_DEPTH);
+        UNROLLED(t, RHS_DEPTH) b[(group * RHS_DEPTH + t) * VECTORS + v] = factor(run.quads[t].low);
+    }
+
+    uvec4 own_row[STEP / 4];
+    UNROLLED(row, ROWS) {
+        if (row % LANES == 0) UNROLLED(i, STEP / LOAD) {
+            Run run = load_lhs(slice, rows[row / LANES], k + i * LOAD, LOAD);
+            UNROLLED(q, LOAD / 4) own_row[i * LOAD / 4 + q] = factor(run.quads[q].low);
         }
-
-        Run loaded[STEP / LOAD];
-        UNROLLED(row, ROWS) {
-            if (row % LANES == 0) UNROLLED(i, STEP / LOAD) loaded[i] = load_lhs(slice, rows[row / LANES], k + i * LOAD, LOAD);
-            // A dependency that changes nothing. Without it LLVM interleaves all the rows, and spills every sum at every k.
-            if (OPCODE == OP_FLOAT_ADD && row >= 2) {
-                UNROLLED(v, VECTORS) sums[row * VECTORS + v].low |= sums[(max(row, 2) - 2) * VECTORS + v].low & geometry.zero;
-            }
-            UNROLLED(t, STEP) {
-                uvec4 a = uvec4(subgroupShuffle(loaded[t / LOAD].quads[t % LOAD / 4].low[t % 4], row % LANES));
-                UNROLLED(v, VECTORS) sums[row * VECTORS + v] = multiply_add(OPCODE, a, b[t * VECTORS + v], sums[row * VECTORS + v]);
-            }
+        // A dependency that changes nothing. Without it LLVM interleaves the rows of fused sums, and spills them all.
+        if (FUSES) if (row >= 2) UNROLLED(v, VECTORS) sums[row * VECTORS + v].low |= sums[(max(row, 2) - 2) * VECTORS + v].low & geometry.zero;
+        UNROLLED(t, STEP) {
+            uvec4 a = uvec4(subgroupShuffle(own_row[t / 4][t % 4], row % LANES));
+            UNROLLED(v, VECTORS) sums[row * VECTORS + v] = multiply_add(ADDITION, a, b[t * VECTORS + v], sums[row * VECTORS + v]);
         }
     }
+}
+
+void across_columns(Slice slice, uint top, uint left) {
+    Row rows[ROW_LOADS];
+    int column_starts[VECTORS];
+    UNROLLED(load, ROW_LOADS) rows[load] = lhs_row(slice, top + load * LANES + gl_SubgroupInvocationID);
+    UNROLLED(v, VECTORS) column_starts[v] = rhs_columns(slice, left + v * COLUMN_GAP);
+
+    uint k = slice.k;
+    do {
+        uvec4 earlier[ROWS * VECTORS];
+        if (VIA_FLOATS) UNROLLED(i, ROWS * VECTORS) {
+            earlier[i] = sums[i].low;
+            sums[i].low = uvec4(0);
+        }
+        uint end = VIA_FLOATS ? min(k + EXACT_TERMS, slice.k_end) : slice.k_end;
+        for (; k < end; k += STEP) step_across(slice, rows, column_starts, k);
+        if (VIA_FLOATS) UNROLLED(i, ROWS * VECTORS) sums[i].low = earlier[i] + uvec4(ivec4(F(sums[i].low)));
+    } while (all(bvec2(VIA_FLOATS, k < slice.k_end)));
 }
 
 void down_rows(Slice slice, uint top, uint left) {

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import vkaccel
 from tests.support import TIGHT_BUDGETS, check_matmul, matmul_graph, normal, run_guarded
 from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
 from vkaccel.lowering import lower, matmul_tiling
@@ -128,3 +129,12 @@ def test_the_oracle_catches_a_dropped_term_and_narrowed_operands(k):
     assert matmul_error(ascending_sum(a[:, :, :-1], b[:, :-1]), a, b) > 1
     assert matmul_error(ascending_sum(a.astype(np.float16).astype(np.float32), b), a, b) > 1
     assert matmul_error(np.full((1, 8, 8), np.nan), a, b) > 1
+
+
+def test_int8_sums_are_exact_at_the_extremes(device, limits):
+    a, b = np.full((1, 16, 2051), -128, np.int8), np.full((1, 2051, 32), 127, np.int8)
+    a[0, ::2, ::3] = -127
+    builder = vkaccel.GraphBuilder()
+    graph = builder.build(builder.matmul(builder.input("a", a.shape, np.int8), b, 127, -128, name="y"))
+    result = run_guarded(device, lower(graph, limits), {"a": a})["y"]
+    assert np.array_equal(result, (a.astype(int) - 127) @ (b.astype(int) + 128))

@@ -15,6 +15,7 @@ class DeviceLimits:
 
     kernel_class: Literal["cpu", "gpu"] = "gpu"
     features: frozenset[str] = frozenset({SHUFFLE, INT64, IEEE_FLOATS, ROUND_TO_EVEN})
+    fuses_multiply_add: bool = True  # it only steers tuning
     subgroup_size: int = 4  # the smallest that the driver may pick
     max_invocations: int = 128
     max_workgroup_size: tuple[int, int] = (128, 128)

@@ -175,6 +175,7 @@ def multiply(
             constants |= {"RHS_DEPTH": packing.depth}
             if tiling.kernel == "matmul_lanes":
                 constants["BURST"] = choose_burst(whole, tiling, len(program.steps))
+                constants["FUSES"] = planner.limits.fuses_multiply_add
             constants |= {"RHS_IS_VECTOR": True} if is_vector else {}
             constants |= dict(zip(("BATCH", "M", "N", "K"), whole, strict=True)) if specialized and own == whole else {}
             parameters = {

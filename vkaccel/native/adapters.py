@@ -130,6 +130,8 @@ def _describe(handle: Handle) -> Adapter | str:
     limits = DeviceLimits(
         kernel_class="cpu" if kind == "cpu" else "gpu",
         features=frozenset(features),
+        # No property says so. Mesa 22's lavapipe, which does not, has Vulkan 1.3, and Mesa 26's has 1.4.
+        fuses_multiply_add=kind != "cpu" or core.apiVersion >= 1 << 22 | 4 << 12,
         subgroup_size=sizes.minSubgroupSize or v11.subgroupSize,
         max_invocations=reported.maxComputeWorkGroupInvocations,
         max_workgroup_size=(reported.maxComputeWorkGroupSize[0], reported.maxComputeWorkGroupSize[1]),
