@@ -1,10 +1,11 @@
 """The official TOSA conformance suite: generating its tests, their data, and the reference model's results."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
-import sys
+import sysconfig
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -23,14 +24,17 @@ def generate(folder, operators=(), jobs=1):
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    command = [Path(sys.executable).with_name("tosa_verif_conformance_generator"), "--tosa-version", "1.0.2"]
+    command = ["tosa_verif_conformance_generator", "--tosa-version", "1.0.2"]
     command += ["--profile", "tosa-pro-int", "tosa-pro-fp", "--extension", *(f"tosa-ext-{e}" for e in EXTENSIONS)]
     command += ["--test-type", "both", "--output-type", "binary", "--output-directory", ".", "--jobs", str(jobs)]
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])  # it runs its siblings by name
     lazy = [name for name in operators if name not in EAGER_OPERATORS]
     eager = [name for name in EAGER_OPERATORS if name in operators or not operators]
     runs = [["--lazy-data-generation", *(["--operators", *lazy] if lazy else [])]] if lazy or not operators else []
     for options in runs + ([["--operators", *eager]] if eager else []):
-        done = subprocess.run(command + options, cwd=partial, capture_output=True, text=True)
+        done = subprocess.run(
+            command + options, cwd=partial, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
         if done.returncode:
             raise RuntimeError(f"the generator failed:\n{done.stderr[-2000:]}")
     shutil.rmtree(partial / "conformance_build", ignore_errors=True)
