@@ -95,7 +95,7 @@ def test_a_long_chain_is_cut_to_what_a_micro_program_holds():
             x = b.add(x, np.full(x.shape, number))
         return x
 
-    assert 10 <= len(kernels(built(body))) <= 13
+    assert kernels(built(body)) == ["map"] * 15  # each takes x and four constants
 
 
 def test_residual_activation_and_rescale_are_an_epilogue():
@@ -108,7 +108,7 @@ def test_residual_activation_and_rescale_are_an_epilogue():
             max_val=99,
         )
 
-    assert kernels(built(body, dtype=np.int8)) == ["matmul_tiles"]
+    assert kernels(built(body, dtype=np.int8)) == ["matmul_thin"]
 
 
 def mean(b, x):

@@ -1,6 +1,6 @@
 """Packs intermediate tensors so that those whose lives do not overlap share memory."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -11,17 +11,24 @@ from vkaccel.lowering.plan import Arena, Dispatch, Place, Storage, round_up
 def pack_arena(
     dispatches: Sequence[Dispatch], loops: Sequence[range], placed_elsewhere: Container[Storage], limits: DeviceLimits
 ) -> Arena:
-    """Largest first, each tensor takes the lowest gap that is free for all of its life.
-
-    `loops` are the spans of dispatches that repeat.
-    """
+    """`loops` are the spans of dispatches that repeat."""
     lives: dict[Storage, list[int]] = {}
     for time, dispatch in enumerate(dispatches):
         for window in dispatch.windows.values():
             if window.storage not in placed_elsewhere:
                 lives.setdefault(window.storage, [time, time])[1] = time
 
-    storages = sorted(lives, key=lambda storage: -storage.nbytes)
+    # No one order packs every graph well.
+    by_size = sorted(lives, key=lambda storage: -storage.nbytes)
+    by_area = sorted(lives, key=lambda storage: storage.nbytes * (lives[storage][0] - lives[storage][1] - 1))
+    arenas = (_packed(order, lives, loops, limits) for order in (by_size, by_area, list(lives)))
+    return min(arenas, key=lambda arena: sum(arena.pool_sizes))
+
+
+def _packed(
+    storages: Sequence[Storage], lives: Mapping[Storage, list[int]], loops: Sequence[range], limits: DeviceLimits
+) -> Arena:
+    """Each tensor in turn takes the lowest gap that is free for all of its life."""
     born, dies = np.array([lives[storage] for storage in storages]).reshape(-1, 2).T
     for loop in loops:  # what a loop takes from before it must last through every turn
         dies[(born < loop.start) & (dies >= loop.start) & (dies < loop.stop)] = loop.stop - 1
