@@ -20,8 +20,11 @@ def pack_arena(
 
     # No one order packs every graph well.
     by_size = sorted(lives, key=lambda storage: -storage.nbytes)
-    by_area = sorted(lives, key=lambda storage: storage.nbytes * (lives[storage][0] - lives[storage][1] - 1))
-    arenas = (_packed(order, lives, loops, limits) for order in (by_size, by_area, list(lives)))
+    live_bytes = np.zeros(len(dispatches), np.int64)
+    for storage, (born, dies) in lives.items():
+        live_bytes[born : dies + 1] += storage.nbytes
+    by_crowding = sorted(by_size, key=lambda storage: -live_bytes[lives[storage][0] : lives[storage][1] + 1].max())
+    arenas = (_packed(order, lives, loops, limits) for order in (by_size, by_crowding, list(lives)))
     return min(arenas, key=lambda arena: sum(arena.pool_sizes))
 
 
