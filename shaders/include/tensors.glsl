@@ -51,21 +51,31 @@ layout(binding = 0, std430) uniform Parameters {
     Geometry geometry;
 };
 
+layout(binding = 1) buffer TargetWords { uint target_words[]; };
+layout(binding = 1) buffer TargetPairs { uvec2 target_pairs[]; };
+layout(binding = 1) buffer TargetVectors { uvec4 target_vectors[]; };
+
+// CPU drivers store lane by lane and component by component, so components of 64 bits halve the cost.
 #ifdef TEXELS
-// CPU drivers store lane by lane and component by component, so wider components halve the cost.
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
-#define PAIR uint64_t
-#define VECTOR u64vec2
-#define pair(low, high) pack64(uvec2(low, high))
-#else
-#define PAIR uvec2
-#define VECTOR uvec4
-#define pair uvec2
+layout(constant_id = 46) const bool LONG_STORES = false;
+layout(binding = 1) buffer TargetLongs { uint64_t target_longs[]; };
+layout(binding = 1) buffer TargetLongPairs { u64vec2 target_long_pairs[]; };
 #endif
 
-layout(binding = 1) buffer TargetWords { uint target_words[]; };
-layout(binding = 1) buffer TargetPairs { PAIR target_pairs[]; };
-layout(binding = 1) buffer TargetVectors { VECTOR target_vectors[]; };
+void store_pair(int index, uvec2 words) {
+#ifdef TEXELS
+    if (LONG_STORES) target_longs[index] = pack64(words); else
+#endif
+    target_pairs[index] = words;
+}
+
+void store_vector(int index, uvec4 words) {
+#ifdef TEXELS
+    if (LONG_STORES) target_long_pairs[index] = u64vec2(pack64(words.xy), pack64(words.zw)); else
+#endif
+    target_vectors[index] = words;
+}
 
 #ifdef TEXELS
 // CPU drivers fetch a texel with one vector load a lane, and a storage buffer's vector with four checked scalar loads.
@@ -232,10 +242,8 @@ void store(int start, int position, Run run) {
 
     if (STORES_WHOLE_RUNS && first == 0 && end == RUN_BYTES) {
         if (RUN_BYTES == 4) target_words[at >> 2] = words[0];
-        if (RUN_BYTES == 8) target_pairs[at >> 3] = pair(words[0], words[1]);
-        UNROLLED(v, RUN_BYTES / 16) {
-            target_vectors[(at >> 4) + v] = VECTOR(pair(words[4 * v], words[4 * v + 1]), pair(words[4 * v + 2], words[4 * v + 3]));
-        }
+        if (RUN_BYTES == 8) store_pair(at >> 3, uvec2(words[0], words[1]));
+        UNROLLED(v, RUN_BYTES / 16) store_vector((at >> 4) + int(v), uvec4(words[4 * v], words[4 * v + 1], words[4 * v + 2], words[4 * v + 3]));
         return;
     }
     int skew = TARGET_ALIGNMENT < 4 ? at & 3 : 0;

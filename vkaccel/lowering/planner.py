@@ -71,6 +71,8 @@ class Planner:
             and any(other.startswith(f"{name}.texels") for other in modules())
         ):
             name += ".texels"
+            # Mesa 26's compiler crashes on 64-bit stores from 16 lanes.
+            constants = {**constants, "LONG_STORES": self.limits.subgroup_size <= 8}
         if name not in modules():
             strict = self.strict and f"{name}.strict" in modules()
             name += ".strict" if strict else ".ieee" if IEEE_FLOATS in self.limits.features else ".plain"
