@@ -1,6 +1,6 @@
 """The operators that only move elements. Most of them just make a view."""
 
-from vkaccel.lowering.copying import ALIGNED_CUTS, as_bits, copied, copy, move, padded, reshaped
+from vkaccel.lowering.copying import as_bits, axes_of, copied, copy, move, padded, reshaped
 from vkaccel.lowering.launch import Launch, Operand
 from vkaccel.lowering.plan import Dispatch
 from vkaccel.lowering.planner import Node
@@ -70,7 +70,7 @@ def scatter(node: Node) -> View:
 
 def _move_rows(node: Node, table: View, listed: View, scatters: bool) -> None:
     """Row [n, w] of `listed` comes from, or goes to, row [n, indices[n, w]] of `table`."""
-    planner, (batch, count, channels), limit = node.planner, listed.shape, table.shape[1]
+    planner, channels, limit = node.planner, listed.shape[2], table.shape[1]
     table, listed, indices = as_bits(table), as_bits(listed), node.inputs[1].with_axis(2, channels)
     status, fault = planner.window(planner.status, written=True), 1 + 2 * len(planner.faults)
     planner.faults.append(
@@ -92,4 +92,4 @@ def _move_rows(node: Node, table: View, listed: View, scatters: bool) -> None:
         }
         return move(launch, others, planner, {"SCATTERS" if scatters else "GATHERS": True}, parameters, status)
 
-    planner.emit([Axis(batch), Axis(count), Axis(channels, ALIGNED_CUTS), Axis(limit)], build)
+    planner.emit([*axes_of(listed.shape), Axis(limit)], build)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vkaccel.graph.dtypes import FP32, DType
-from vkaccel.lowering.copying import ALIGNED_CUTS, copied
+from vkaccel.lowering.copying import axes_of, copied
 from vkaccel.lowering.elementwise import extreme
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, compiled, number, step, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
@@ -133,5 +133,4 @@ class _Pass:
             count, work = launch.rows * launch.runs, reach.nbytes * WORK_PER_BYTE
             return launch.items("reduce", count, constants, parameters, trips_each=self._depth, work=work)
 
-        *outer, last, _ = terms.shape
-        planner.emit([*map(Axis, outer), Axis(last, ALIGNED_CUTS), Axis(self._blocks)], build)
+        planner.emit([*axes_of(terms.shape[:-1]), Axis(self._blocks)], build)

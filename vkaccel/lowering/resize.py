@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from vkaccel.lowering.copying import ALIGNED_CUTS, as_bits, with_contiguous_rows
+from vkaccel.lowering.copying import as_bits, axes_of, with_contiguous_rows
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
 from vkaccel.lowering.plan import Dispatch
 from vkaccel.lowering.planner import Node
-from vkaccel.lowering.split import Axis
 from vkaccel.lowering.sums import addition, sum_type
 from vkaccel.lowering.views import Box, View
 from vkaccel.spirv import codes
@@ -57,5 +56,5 @@ def lower_resize(node: Node) -> View:
             "resize", launch.rows * launch.runs, {"OPCODE": opcode}, parameters | samplings, work=4 * launch.traffic
         )
 
-    planner.emit([*map(Axis, target.shape[:3]), Axis(target.shape[3], ALIGNED_CUTS)], build)
+    planner.emit(axes_of(target.shape), build)
     return result

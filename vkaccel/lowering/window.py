@@ -3,7 +3,7 @@
 import numpy as np
 
 from vkaccel.graph.dtypes import FLOATS, FP32, INT32, Array
-from vkaccel.lowering.copying import ALIGNED_CUTS, reshaped, with_contiguous_rows
+from vkaccel.lowering.copying import axes_of, reshaped, with_contiguous_rows
 from vkaccel.lowering.elementwise import extreme, operand, saturated
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, step, views_in, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
@@ -130,7 +130,7 @@ def _slide(
 
         cuts = (1,) if may_cut else ()
         planner.emit(
-            [*map(Axis, target.shape[:3]), Axis(target.shape[3], ALIGNED_CUTS), Axis(y.taps, cuts), Axis(x.taps, cuts)],
+            [*axes_of(target.shape), Axis(y.taps, cuts), Axis(x.taps, cuts)],
             build,
         )
 
