@@ -15,12 +15,13 @@ NAMES = {
 
 
 def cells(rule: Rule) -> str:
-    operands = (f"{'*' * role.many}{role.name}{'=0' * role.optional}{'†' * role.constant}" for role in rule.roles)
+    defaults = {None: "", 0: "=0", 1: "=1"}
+    operands = (f"{'*' * role.many}{role.name}{defaults[role.default]}{'†' * role.constant}" for role in rule.roles)
     attributes = (name if value is REQUIRED else f"{name}={value}" for name, value in rule.attributes.items())
     results: dict[str, dict[str, None]] = {}
     for typing in filter(None, rule.typings):
         given = "×".join(dict.fromkeys(NAMES[typing[key]] for key in "TW" if key in typing))
-        results.setdefault(given, {})[NAMES[dtype_of(rule.results[0], typing)]] = None
+        results.setdefault(given, {})[NAMES[dtype_of((rule.results or ["T"])[0], typing)]] = None
     types = (given if list(found) == [given] else f"{given} → {'/'.join(found)}" for given, found in results.items())
     return " | ".join(
         ", ".join(column).replace("*", r"\*") for column in (operands, attributes, list(types) or ["any"])

@@ -50,8 +50,9 @@ void step_across(Slice slice, Row rows[ROW_LOADS], int column_starts[VECTORS], u
             Run run = load_lhs(slice, rows[row / LANES], k + i * LOAD, LOAD);
             UNROLLED(q, LOAD / 4) own_row[i * LOAD / 4 + q] = factor(run.quads[q].low);
         }
-        // A dependency that changes nothing. Without it LLVM interleaves the rows of fused sums, and spills them all.
-        if (FUSES) if (row >= 2) UNROLLED(v, VECTORS) sums[row * VECTORS + v].low |= sums[(max(row, 2) - 2) * VECTORS + v].low & geometry.zero;
+        if (FUSES) if (row >= 2) UNROLLED(v, VECTORS) {
+            sums[row * VECTORS + v].low = after(sums[row * VECTORS + v].low, sums[(max(row, 2) - 2) * VECTORS + v].low);
+        }
         UNROLLED(t, STEP) {
             uvec4 a = uvec4(subgroupShuffle(own_row[t / 4][t % 4], row % LANES));
             UNROLLED(v, VECTORS) sums[row * VECTORS + v] = multiply_add(ADDITION, a, b[t * VECTORS + v], sums[row * VECTORS + v]);

@@ -13,6 +13,7 @@ from vkaccel.errors import (
 from vkaccel.graph.builder import GraphBuilder
 from vkaccel.graph.ir import Graph, TensorSpec
 from vkaccel.native.adapters import DeviceInfo
+from vkaccel.runtime.attention import Gradients, attention, attention_backward, merge_attention, paged_attention
 from vkaccel.runtime.device import Device, devices
 from vkaccel.runtime.job import Job
 from vkaccel.runtime.load import load
@@ -27,6 +28,7 @@ __all__ = [
     "DeviceInfo",
     "DeviceLostError",
     "Error",
+    "Gradients",
     "Graph",
     "GraphBuilder",
     "InputError",
@@ -38,6 +40,10 @@ __all__ = [
     "Tensor",
     "TensorSpec",
     "UnsupportedError",
+    "attention",
+    "attention_backward",
     "devices",
     "load",
+    "merge_attention",
+    "paged_attention",
 ]

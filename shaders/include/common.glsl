@@ -35,3 +35,7 @@ struct Sliding {
     Divisor outputs, taps;
     int origin, stride, dilation, size, pitch;
 };
+
+// `sums`, with a dependency on `earlier` that changes nothing, given a geometry.zero that the compiler cannot see.
+// Without it LLVM interleaves the rows of fused sums, and spills them all.
+#define after(sums, earlier) ((sums) | (earlier) & geometry.zero)

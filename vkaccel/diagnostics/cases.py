@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
+from vkaccel.diagnostics.oracles import ascending_sum, attention_weights, for_each_head, matmul_error
 from vkaccel.graph.builder import GraphBuilder
 from vkaccel.graph.dtypes import BF16, FP8E4M3, FP16, FP32, INT8, Array
 from vkaccel.graph.ir import Graph, TensorSpec
@@ -50,6 +50,8 @@ def cases() -> Iterator[Case]:
     yield _case("RFFT2D", [x[None, :64, :128]], np.fft.rfft2(wide[None, :64, :128]).real, 1e-5)
 
     yield _softmax(x)
+    q, k, v = (random.standard_normal(shape, FP32) for shape in ((1, 2, 5, 40), (1, 1, 1100, 40), (1, 1, 1100, 24)))
+    yield _case("ATTENTION", [q, k, v], attention_weights(q, k, 0.25)[0] @ for_each_head(v, q), 1e-5, scale=0.25)
 
     image, weights = random.integers(-9, 9, (2, 13, 17, 6), INT8), random.integers(-9, 9, (20, 3, 3, 6), INT8)
     framed = np.pad(image.astype(np.int32), [(0, 0), (1, 1), (1, 1), (0, 0)])

@@ -1,4 +1,4 @@
-"""What a MATMUL must give, worked out with NumPy."""
+"""What MATMUL and attention must give, worked out with NumPy."""
 
 import numpy as np
 
@@ -27,3 +27,17 @@ def ascending_sum(a: Array, b: Array) -> Array:
         terms[:, :, 0] += total
         total = np.add.accumulate(terms, axis=2)[:, :, -1]
     return total
+
+
+def attention_weights(q: Array, k: Array, scale: float, bias: Array | float = 0.0) -> tuple[Array, Array]:
+    """The softmax and its log-sum-exp, in float64. A bias of -inf masks."""
+    scores = q.astype(np.float64) @ for_each_head(k, q).swapaxes(2, 3) * scale + bias
+    largest = np.nan_to_num(scores.max(3, keepdims=True), neginf=0)
+    powers = np.exp(scores - largest)
+    totals = powers.sum(3, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return powers / np.where(totals == 0, 1, totals), (largest + np.log(totals))[..., 0]
+
+
+def for_each_head(shared: Array, q: Array) -> Array:
+    return shared.astype(np.float64).repeat(q.shape[1] // shared.shape[1], 1)

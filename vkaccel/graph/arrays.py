@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vkaccel.errors import InputError
-from vkaccel.graph.dtypes import ALL, FLOATS, Array, DType, Shape
+from vkaccel.graph.dtypes import ALL, FLOATS, FP32, REALS, Array, DType, Shape
 
 
 def as_shape(shape: Iterable[int] | int) -> Shape:
@@ -53,6 +53,13 @@ def converted(value: Any, dtype: DType, what: str) -> Array:
             f"{what} is {array.dtype}, and its value {array[lost].flat[0]} does not fit {dtype}; pass {dtype} values"
         )
     return result
+
+
+def as_reals(value: Any, what: str) -> Array:
+    """FP16 and BF16 stay as they are, and other numbers become FP32."""
+    array = as_array(value, what)
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return converted(array, native if native in REALS else FP32, what)
 
 
 def conformed(value: Any, shape: Shape, dtype: DType, what: str) -> Array:

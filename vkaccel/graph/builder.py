@@ -1,6 +1,5 @@
 """Builds a Graph in Python, with inferred shapes."""
 
-import operator as builtin
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,11 +10,11 @@ from numpy.typing import DTypeLike
 
 from vkaccel.errors import InputError
 from vkaccel.graph import dtypes
-from vkaccel.graph.arrays import as_array, as_shape, converted
+from vkaccel.graph.arrays import as_array, as_reals, as_shape, converted
 from vkaccel.graph.dtypes import Array, DType, Shape
 from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
 from vkaccel.graph.rules import RULES, possible_results
-from vkaccel.graph.signatures import ATTRIBUTE_KINDS, CHOICES, REQUIRED, Role, Rule, Typing, dtype_of, matching_typings
+from vkaccel.graph.signatures import Role, Rule, Typing, as_attribute, dtype_of, matching_typings
 from vkaccel.graph.validate import check_tensor, validate
 
 
@@ -63,7 +62,7 @@ class GraphBuilder:
     def operator(
         self, kind: str, /, *operands: Any, name: Any = None, dtype: DTypeLike | None = None, **options: Any
     ) -> Any:
-        """Adds any operator. Returns its result, or a tuple of them from an FFT or from control flow.
+        """Adds any operator. Returns its result, or a tuple from one that can give several.
 
         Operands go by position or by role, and values in place of one become a constant. Attributes go by name.
         `dtype` is the result's, where the operands leave a choice. `name` is the result's, or a sequence for several.
@@ -84,10 +83,10 @@ class GraphBuilder:
                 given[index] = role, self.constant(value)  # nothing else says what its dtype is
                 tensors.append(given[index])
         element = tensors[0][1].dtype if tensors else dtypes.FP32
-        attributes = {key: _attribute(kind, key, value, element) for key, value in attributes.items()}
+        attributes = {key: as_attribute(kind, key, value, element) for key, value in attributes.items()}
 
         typing = _typing(rule, Operator(kind, (), (), attributes), tensors, dtype)
-        attributes = {key: typing[key] if value is None else value for key, value in attributes.items()}
+        attributes = {key: typing.get(key) if value is None else value for key, value in attributes.items()}
         inputs = tuple(self._operand(role, value, typing, attributes) for role, value in given)
         results = self._append(
             Operator(kind, inputs, (), attributes), name, [dtype_of(r, typing) for r in rule.results]
@@ -112,6 +111,8 @@ class GraphBuilder:
             return value.name
         if role.type == "any":
             return self.constant(value).name
+        if role.type == "real":
+            return self.constant(as_reals(value, role.name)).name
         dtype = dtype_of(role.type, typing)
         # TOSA keeps an unsigned zero-point's bits in a signed tensor.
         meant = dtypes.unsigned(dtype) if attributes.get(role.name.replace("_zp", "_unsigned")) else dtype
@@ -186,9 +187,9 @@ def _by_role(kind: str, rule: Rule, operands: tuple[Any, ...], options: dict[str
     """Takes the operands that are given by name out of `options`."""
     values = list(operands)
     for role in rule.roles[len(values) :]:
-        if not (role.many or role.optional or role.name in options):
+        if not (role.many or role.default is not None or role.name in options):
             raise InputError(f"{kind} needs its operand {role.name!r}")
-        values += [] if role.many else [options.pop(role.name, 0)]
+        values += [] if role.many else [options.pop(role.name, role.default)]
     if (roles := rule.roles_for(len(values))) is None:
         raise InputError(f"{kind} takes {', '.join(role.name for role in rule.roles)}; pass attributes by name")
     return list(zip(roles, values, strict=True))
@@ -205,30 +206,3 @@ def _typing(rule: Rule, operator: Operator, tensors: list[tuple[Role, TensorSpec
     if wanted not in by_result:
         raise InputError(f"{operator.kind} of these operands needs dtype= one of {dtypes.names(tuple(by_result))}")
     return by_result[wanted]
-
-
-def _attribute(kind: str, name: str, value: Any, element: DType) -> Any:
-    if value is REQUIRED:
-        raise InputError(f"{kind} needs {name}=")
-    try:
-        match ATTRIBUTE_KINDS[name]:
-            case "integer":
-                return builtin.index(value)
-            case "integers":
-                return tuple(map(builtin.index, value))
-            case "flag" if value in (False, True):
-                return bool(value)
-            case "choice" if value in CHOICES[name]:
-                return value
-            case "dtype":
-                return None if value is None else dtypes.as_dtype(value)
-            case "element":
-                return converted(value, element, name).item()
-            case "graph" if isinstance(value, Graph):
-                return value
-            case "text" if isinstance(value, str):
-                return value
-    except (TypeError, ValueError):
-        pass
-    wanted = " or ".join(CHOICES[name]) if name in CHOICES else ATTRIBUTE_KINDS[name]
-    raise InputError(f"{kind} cannot take {name}={value!r}; it wants {wanted}")

@@ -1,10 +1,11 @@
-"""What each operator of TOSA 1.0 accepts and gives. The reader, the writer, the builder and the docs use this table."""
+"""What each operator accepts and gives. The reader, the writer, the builder and the docs use this table."""
 
 from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
 from vkaccel.errors import InvalidGraphError
+from vkaccel.graph import attention_shapes
 from vkaccel.graph import inference as infer
 from vkaccel.graph.dtypes import (
     ALL,
@@ -19,6 +20,7 @@ from vkaccel.graph.dtypes import (
     INT16,
     INT32,
     INT48,
+    REALS,
     Array,
     DType,
     Shape,
@@ -35,28 +37,28 @@ def _each(*dtypes: DType) -> list[Typing]:
     return [{"T": dtype} for dtype in dtypes]
 
 
-_INTS, _REALS, _FP8 = (INT8, INT16, INT32), (FP16, BF16, FP32), (FP8E4M3, FP8E5M2)
-_NUMBERS, _STORED = (INT32, *_REALS), (*_INTS, *_FP8, *_REALS)
-_MOVED, _POOLED = _each(BOOL, *_STORED), _each(INT8, INT16, *_FP8, *_REALS)
+_INTS, _FP8 = (INT8, INT16, INT32), (FP8E4M3, FP8E5M2)
+_NUMBERS, _STORED = (INT32, *REALS), (*_INTS, *_FP8, *REALS)
+_MOVED, _POOLED = _each(BOOL, *_STORED), _each(INT8, INT16, *_FP8, *REALS)
 _CONVOLVED = _typings(
     "T W R acc_type",
     (INT8, INT8, INT32, INT32),
     (INT8, INT4, INT32, INT32),
     (INT16, INT8, INT48, INT48),
     *((fp8, fp8, FP16, FP16) for fp8 in _FP8),
-    *((real, real, real, FP32) for real in _REALS),
+    *((real, real, real, FP32) for real in REALS),
     (FP16, FP16, FP16, FP16),
 )
 _AVERAGED = _typings(
-    "T acc_type", *product((INT8, INT16), [INT32]), *product(_REALS, [FP32]), *product((*_FP8, FP16), [FP16])
+    "T acc_type", *product((INT8, INT16), [INT32]), *product(REALS, [FP32]), *product((*_FP8, FP16), [FP16])
 )
-_MULTIPLIED = _typings("T R", (INT8, INT32), (INT16, INT48), *product((*_FP8, FP16), [FP16]), *product(_REALS, [FP32]))
+_MULTIPLIED = _typings("T R", (INT8, INT32), (INT16, INT48), *product((*_FP8, FP16), [FP16]), *product(REALS, [FP32]))
 _RESIZED = _typings(
     "T R mode",
     (INT8, INT32, "BILINEAR"),
     (INT16, INT48, "BILINEAR"),
-    *((real, real, "BILINEAR") for real in _REALS),
-    *((dtype, dtype, "NEAREST") for dtype in (INT8, INT16, *_REALS)),
+    *((real, real, "BILINEAR") for real in REALS),
+    *((dtype, dtype, "NEAREST") for dtype in (INT8, INT16, *REALS)),
 )
 _CAST = _typings(
     "T R",
@@ -64,10 +66,10 @@ _CAST = _typings(
         pair
         for one, others in [
             (BOOL, _INTS),
-            (INT8, (INT16, INT32, *_REALS)),
-            (INT16, (INT32, *_REALS)),
-            (INT32, _REALS),
-            *((fp8, _REALS) for fp8 in _FP8),
+            (INT8, (INT16, INT32, *REALS)),
+            (INT16, (INT32, *REALS)),
+            (INT32, REALS),
+            *((fp8, REALS) for fp8 in _FP8),
             (FP32, (FP16, BF16)),
         ]
         for other in others
@@ -82,6 +84,7 @@ _RESCALED = _typings(
 _NAN_MODE, _AXIS = {"nan_mode": "PROPAGATE"}, {"axis": REQUIRED}
 _POOLING = {"kernel": REQUIRED, "stride": (1, 1), "pad": (0,) * 4}
 _ACCURACY = {"local_bound": False, "acc_type": None}
+_MASKS, _ATTENDING = "bias:real=0 mask:bool=1", dict.fromkeys(("causal", "scale"))
 _CONVOLUTION = "input:T weight:W bias:R input_zp:T!=0 weight_zp:W!=0 -> R"
 
 
@@ -122,16 +125,16 @@ RULES: dict[str, Rule] = {
     "RFFT2D": Rule("input_real:T -> T T", _each(FP32), infer.fft, {"local_bound": False}),
     "CLAMP": Rule(
         "input:T -> T",
-        _each(INT8, INT16, *_REALS),
+        _each(INT8, INT16, *REALS),
         infer.clamp,
         {"min_val": REQUIRED, "max_val": REQUIRED, **_NAN_MODE},
     ),
-    **_all("CEIL COS ERF EXP FLOOR LOG RECIPROCAL RSQRT SIGMOID SIN TANH", _unary(*_REALS)),
+    **_all("CEIL COS ERF EXP FLOOR LOG RECIPROCAL RSQRT SIGMOID SIN TANH", _unary(*REALS)),
     "ABS": _unary(*_NUMBERS),
     "BITWISE_NOT": _unary(*_INTS),
     "CLZ": _unary(INT32),
     "LOGICAL_NOT": _unary(BOOL),
-    "NEGATE": Rule("input1:T input1_zp:T!=0 output_zp:T!=0 -> T", _each(*_INTS, *_REALS), infer.negate),
+    "NEGATE": Rule("input1:T input1_zp:T!=0 output_zp:T!=0 -> T", _each(*_INTS, *REALS), infer.negate),
     **_all("ADD SUB", _binary(*_NUMBERS)),
     **_all("BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT", _binary(*_INTS)),
     **_all("LOGICAL_AND LOGICAL_OR LOGICAL_XOR", _binary(BOOL)),
@@ -139,14 +142,14 @@ RULES: dict[str, Rule] = {
     **_all("EQUAL GREATER GREATER_EQUAL", _binary(*_NUMBERS, result="bool")),
     "ARITHMETIC_RIGHT_SHIFT": _binary(*_INTS, round=False),
     "INTDIV": _binary(INT32),
-    "POW": _binary(*_REALS),
+    "POW": _binary(*REALS),
     "MUL": Rule(
         "input1:T input2:T shift:int8!=0 -> R",
-        _typings("T R", *product(_INTS, [INT32]), *zip(_REALS, _REALS, strict=True)),
+        _typings("T R", *product(_INTS, [INT32]), *zip(REALS, REALS, strict=True)),
         infer.mul,
     ),
     "TABLE": Rule("input1:T table:T! -> R", _typings("T R", (INT8, INT8), (INT16, INT32)), infer.table),
-    "SELECT": Rule("input1:bool input2:T input3:T -> T", _each(BOOL, *_INTS, *_REALS), infer.broadcast),
+    "SELECT": Rule("input1:bool input2:T input3:T -> T", _each(BOOL, *_INTS, *REALS), infer.broadcast),
     "CAST": Rule("input:T -> R", _CAST, infer.same),
     "RESCALE": Rule(
         "input:T multiplier:M! shift:int8! input_zp:T!=0 output_zp:R!=0 -> R",
@@ -156,8 +159,8 @@ RULES: dict[str, Rule] = {
         | dict.fromkeys(("per_channel", "input_unsigned", "output_unsigned"), False),
     ),
     **_all("REDUCE_ALL REDUCE_ANY", _reduction(BOOL)),
-    **_all("REDUCE_MAX REDUCE_MIN", _reduction(*_INTS, *_REALS, **_NAN_MODE)),
-    "REDUCE_PRODUCT": _reduction(*_REALS),
+    **_all("REDUCE_MAX REDUCE_MIN", _reduction(*_INTS, *REALS, **_NAN_MODE)),
+    "REDUCE_PRODUCT": _reduction(*REALS),
     "REDUCE_SUM": _reduction(*_NUMBERS),
     "CONCAT": Rule("*input1:T -> T", _MOVED, infer.concat, _AXIS),
     "IDENTITY": _unary(*ALL),
@@ -167,8 +170,8 @@ RULES: dict[str, Rule] = {
     "SLICE": Rule("input1:T start:shape! size:shape! -> T", _MOVED, infer.slice_),
     "TILE": Rule("input1:T multiples:shape! -> T", _MOVED, infer.tile),
     "TRANSPOSE": Rule("input1:T -> T", _MOVED, infer.transpose, {"perms": REQUIRED}),
-    "GATHER": Rule("values:T indices:int32 -> T", _each(*_STORED), infer.gather),
-    "SCATTER": Rule("values:T indices:int32 input:T -> T", _each(*_STORED), infer.scatter),
+    "GATHER": Rule("values:T indices:int32 -> T", _each(*_STORED), infer.gather, faults=1),
+    "SCATTER": Rule("values:T indices:int32 input:T -> T", _each(*_STORED), infer.scatter, faults=1),
     "RESIZE": Rule("input:T scale:shape! offset:shape! border:shape! -> R", _RESIZED, infer.resize, {"mode": REQUIRED}),
     "COND_IF": Rule(
         "condition:bool *input_list:any", [{}], infer.cond_if, dict.fromkeys(("then_graph", "else_graph"), REQUIRED)
@@ -178,6 +181,29 @@ RULES: dict[str, Rule] = {
     ),
     "VARIABLE_READ": Rule("", [{}], infer.variable_read, {"name": REQUIRED}),
     "VARIABLE_WRITE": Rule("input1:any", [{}], infer.variable_write, {"name": REQUIRED}),
+    "ATTENTION": Rule(
+        f"q:T k:real v:real {_MASKS}",
+        _each(*REALS),
+        attention_shapes.forward,
+        _ATTENDING | {"spelled_out": False},
+        custom=True,
+    ),
+    "ATTENTION_BACKWARD": Rule(
+        f"grad_out:real q:T k:real v:real out:real lse:real {_MASKS}",
+        _each(*REALS),
+        attention_shapes.backward,
+        _ATTENDING,
+        custom=True,
+    ),
+    "MERGE_ATTENTION": Rule("outs:T lses:real", _each(*REALS), attention_shapes.merge, custom=True),
+    "PAGED_ATTENTION": Rule(
+        "q:T k_cache:real v_cache:real block_table:int32 context_lens:int32 -> R",
+        _typings("T R", *product(REALS, REALS)),
+        attention_shapes.paged,
+        {"scale": None},
+        faults=2,
+        custom=True,
+    ),
 }
 
 

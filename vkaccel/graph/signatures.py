@@ -1,14 +1,19 @@
 """The form of an operator's rule, and how one use of the operator is matched against it."""
 
+import math
+import numbers
+import operator as builtin
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from vkaccel.errors import InvalidGraphError, UnsupportedError
+from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
 from vkaccel.graph import dtypes as t
+from vkaccel.graph.arrays import converted
 from vkaccel.graph.dtypes import Array, DType, Shape
-from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.graph.ir import Graph, Operator, TensorSpec
 
 Typing: TypeAlias = Mapping[str, Any]  # values for a rule's type variables, and for the attributes that go with them
 
@@ -19,14 +24,16 @@ FIXED_TYPES = {"bool": t.BOOL, "int8": t.INT8, "int32": t.INT32, "shape": t.INT4
 CHOICES = {
     "nan_mode": ("PROPAGATE", "IGNORE"),
     "mode": ("NEAREST", "BILINEAR"),
+    "causal": ("top_left", "bottom_right"),
     "rounding_mode": ("SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND"),
 }
 ATTRIBUTE_KINDS = {
     name: kind
     for kind, names in {
         "integer": "axis",
+        "number": "scale",
         "integers": "kernel stride pad out_pad dilation perms",
-        "flag": "local_bound inverse round scale32 per_channel input_unsigned output_unsigned",
+        "flag": "local_bound inverse round scale32 per_channel input_unsigned output_unsigned spelled_out",
         "choice": " ".join(CHOICES),
         "dtype": "acc_type",
         "element": "min_val max_val",
@@ -40,17 +47,17 @@ ATTRIBUTE_KINDS = {
 
 class Role(NamedTuple):
     name: str
-    type: str  # a type variable, a key of FIXED_TYPES, or "any"
+    type: str  # a type variable, a key of FIXED_TYPES, "real" for any of REALS, or "any"
     many: bool
     constant: bool
-    optional: bool  # the builder supplies a zero
+    default: int | None
 
 
 @dataclass(frozen=True)
 class Rule:
     """`signature` reads "role:type ... -> type ...".
 
-    `*` before a role takes any number of tensors. `!` after it wants a constant, and `=0` gives that a default.
+    `*` before a role takes any number of tensors. `!` after it wants a constant, and `=0` or `=1` gives a default.
     """
 
     signature: str
@@ -58,12 +65,15 @@ class Rule:
     # Checks the ERROR_IF conditions. It gives the results' shape, or the results if the signature lists none.
     infer: Callable[["Call"], Shape | list[TensorSpec]]
     attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults, in the order of TOSA's schema
+    faults: int = 0  # the kinds of bad index that a run can meet
+    custom: bool = False  # TOSA lacks it, so files hold it as CUSTOM
 
     @cached_property
     def roles(self) -> list[Role]:
-        pairs = (word.split(":") for word in self.signature.partition("->")[0].split())
+        words = re.findall(r"(\*?)(\w+):(\w+)(!?)=?(\d?)", self.signature)
         return [
-            Role(name.lstrip("*"), kind.rstrip("!=0"), "*" in name, "!" in kind, "=0" in kind) for name, kind in pairs
+            Role(name, kind, bool(many), bool(constant), int(default) if default else None)
+            for many, name, kind, constant, default in words
         ]
 
     @cached_property
@@ -85,7 +95,9 @@ def matching_typings(rule: Rule, operator: Operator, operands: Sequence[tuple[Ro
     """Those that fit the operands, and the attributes that are set."""
     typings = rule.typings
     for role, spec in operands:
-        if role.type != "any":
+        if role.type == "real" and spec.dtype not in t.REALS:
+            raise InvalidGraphError(f"{operator}: {role.name} is {spec}, but must be {t.names(t.REALS)}")
+        if role.type not in ("any", "real"):
             allowed = tuple(dict.fromkeys(dtype_of(role.type, typing) for typing in typings))
             typings = [typing for typing in typings if dtype_of(role.type, typing) == spec.dtype]
             if not typings:
@@ -149,3 +161,35 @@ def not_constant(operator: Operator, role: str, name: str) -> UnsupportedError:
     return UnsupportedError(
         f"{operator}: {role} ({name!r}) is known only at run time; make it a CONST or pass constants="
     )
+
+
+def as_attribute(kind: str, name: str, value: Any, element: DType) -> Any:
+    """`value` as an Operator holds it. `element` is the dtype of the first operand."""
+    if value is REQUIRED:
+        raise InputError(f"{kind} needs {name}=")
+    if value is None and name in ("acc_type", "causal", "scale"):
+        return None
+    try:
+        match ATTRIBUTE_KINDS[name]:
+            case "integer":
+                return builtin.index(value)
+            case "integers":
+                return tuple(map(builtin.index, value))
+            case "number" if isinstance(value, numbers.Real) and math.isfinite(converted(value, t.FP32, name).item()):
+                return float(value)
+            case "flag" if value in (False, True):
+                return bool(value)
+            case "choice" if value in CHOICES[name]:
+                return value
+            case "dtype":
+                return t.as_dtype(value)
+            case "element":
+                return converted(value, element, name).item()
+            case "graph" if isinstance(value, Graph):
+                return value
+            case "text" if isinstance(value, str):
+                return value
+    except (TypeError, ValueError):
+        pass
+    wanted = " or ".join(CHOICES[name]) if name in CHOICES else ATTRIBUTE_KINDS[name]
+    raise InputError(f"{kind} cannot take {name}={value!r}; it wants {wanted}")

@@ -11,6 +11,10 @@ from vkaccel.graph.rules import RULES
 from vkaccel.graph.signatures import not_constant
 from vkaccel.lowering import control, layout
 from vkaccel.lowering.arena import pack_arena
+from vkaccel.lowering.attention.backward import lower_attention_backward
+from vkaccel.lowering.attention.forward import lower_attention
+from vkaccel.lowering.attention.merge import lower_merge
+from vkaccel.lowering.attention.paged import lower_paged_attention
 from vkaccel.lowering.convolution import lower_convolution, lower_transpose_convolution
 from vkaccel.lowering.copying import copied
 from vkaccel.lowering.elementwise import FORMULAS, lower_elementwise
@@ -31,6 +35,8 @@ LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
     **dict.fromkeys(FORMULAS, lower_elementwise),
     **dict.fromkeys((kind for kind in RULES if kind.startswith("REDUCE_")), lower_reduction),
     "ARGMAX": lower_argmax,
+    "ATTENTION": lower_attention,
+    "ATTENTION_BACKWARD": lower_attention_backward,
     "AVG_POOL2D": lower_avg_pool,
     "CONCAT": layout.concat,
     "CONV2D": lower_convolution,
@@ -41,7 +47,9 @@ LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
     "IDENTITY": layout.identity,
     "MATMUL": lower_matmul,
     "MAX_POOL2D": lower_max_pool,
+    "MERGE_ATTENTION": lower_merge,
     "PAD": layout.pad,
+    "PAGED_ATTENTION": lower_paged_attention,
     "RESHAPE": layout.reshape,
     "RESIZE": lower_resize,
     "REVERSE": layout.reverse,
@@ -88,7 +96,7 @@ def _require_constants(graph: Graph, outer: Mapping[str, Array]) -> None:
 
 def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
     """`graph` must have been through `passes.prepare` and `admit`."""
-    planner = Planner(limits, strict, sum(operator.kind in ("GATHER", "SCATTER") for operator in graph.all_operators()))
+    planner = Planner(limits, strict, sum(RULES[op.kind].faults for op in graph.all_operators() if op.kind in RULES))
     planner.variables = {
         name: (planner.scratch(name, array.shape, array.dtype), array) for name, array in graph.variables.items()
     }
@@ -97,12 +105,7 @@ def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
     taken = {view.storage for view in inputs}
     for spec, view in zip(graph.outputs, _inline(planner, graph, inputs, {}), strict=True):
         # An output needs memory of its own, which some dispatch fills.
-        if (
-            not view.dense
-            or view.nbytes != view.storage.spec.nbytes
-            or view.storage in taken
-            or planner.is_constant(view)
-        ):
+        if not view.fills_storage or view.storage in taken or planner.is_constant(view):
             view = copied(planner, view)
         taken.add(outputs.setdefault(spec, view.storage))
     return assemble(planner, {spec: view.storage for spec, view in zip(graph.inputs, inputs, strict=True)}, outputs)
@@ -112,6 +115,7 @@ def _inline(planner: Planner, graph: Graph, inputs: Sequence[View], outer: Mappi
     views = {name: outer[name] for name in graph.captures}
     views |= {spec.name: view for spec, view in zip(graph.inputs, inputs, strict=True)}
     views |= {name: planner.constant(name, values) for name, values in graph.constants.items()}
+    planner.needed.update([spec.name for spec in graph.outputs], *(operator.reads for operator in graph.operators))
     for operator in graph.operators:
         _lower_operator(planner, graph, operator, views)
     return [views[spec.name] for spec in graph.outputs]

@@ -116,13 +116,9 @@ def _convolve(
     pointwise = x.shape[:-1] == target.shape[:-1] and all(
         slide[:2] == (1, 1) and slide.origin == 0 for slide in geometry
     )
-    flat = {view: view.reshaped((1, pixels, features)) for view in (target, *views_in(formula))}
-    if pointwise and all(flat.values()):
+    if pointwise and all(view.reshaped((pixels, features)) for view in (target, *views_in(formula))):
         a, b = reshaped(planner, x, (1, pixels, channels)), reshaped(planner, weights, (1, features, channels))
-        flat_formula = with_views(formula, lambda view: reshaped(planner, view, (1, pixels, features)))
-        multiply_matrices(
-            planner, a, b.transposed((0, 2, 1)), zeros, reshaped(planner, target, (1, pixels, features)), flat_formula
-        )
+        multiply_matrices(planner, a, b.transposed((0, 2, 1)), zeros, target, formula)
         return
 
     # Without dilation, the taps along x lie side by side, and make one segment.

@@ -103,8 +103,7 @@ def padded(planner: Planner, view: View, widths: Sequence[tuple[int, int]], fill
 
 def copy(planner: Planner, source: View, target: View) -> None:
     source, target = merged([as_bits(source), as_bits(target)])
-    whole = all(view.dense and view.nbytes == view.storage.spec.nbytes for view in (source, target))
-    if whole and not (planner.on_cpu and source.nbytes > _FEW_BYTES):
+    if source.fills_storage and target.fills_storage and not (planner.on_cpu and source.nbytes > _FEW_BYTES):
         _copy_whole(planner, source, target)
         return
     block = VECTOR_BYTES // source.dtype.itemsize

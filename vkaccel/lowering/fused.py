@@ -95,7 +95,7 @@ def _formula(
 def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
     program, limits, length = compiled(formula, target.dtype), planner.limits, target.shape[-1]
     sharers = 1 if planner.on_cpu else min(128, 1 << max(0, (length // 16).bit_length() - 1))
-    rows_at_once = min(limits.subgroup_size, 16) if planner.on_cpu else 128 // sharers
+    rows_at_once = limits.lanes if planner.on_cpu else 128 // sharers
     # A few long rows keep the device busier as separate reductions.
     if length // sharers > max(2048, 256 * (target.size // length)) or len(program.totals) > codes()["MAX_TOTALS"]:
         raise _Misfit

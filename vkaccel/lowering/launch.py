@@ -112,7 +112,7 @@ class Launch:
         """For a kernel that includes items.glsl. `trips_each` are those of the loops within one item."""
         limits = self._planner.limits
         # A CPU starts a workgroup slowly and has few cores to keep busy. A GPU is the reverse.
-        width, busy, most = (min(limits.subgroup_size, 16), 16, 128) if self._planner.on_cpu else (128, 2048, 4)
+        width, busy, most = (limits.lanes, 16, 128) if self._planner.on_cpu else (128, 2048, 4)
         trips = max(
             1, min(count // (width * busy), most // max(1, trips_each // 8), limits.max_loop_trips // (2 + trips_each))
         )

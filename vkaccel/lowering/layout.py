@@ -72,10 +72,8 @@ def _move_rows(node: Node, table: View, listed: View, scatters: bool) -> None:
     """Row [n, w] of `listed` comes from, or goes to, row [n, indices[n, w]] of `table`."""
     planner, channels, limit = node.planner, listed.shape[2], table.shape[1]
     table, listed, indices = as_bits(table), as_bits(listed), node.inputs[1].with_axis(2, channels)
-    status, fault = planner.window(planner.status, written=True), 1 + 2 * len(planner.faults)
-    planner.faults.append(
-        (f"{node.operator}: index", f"in {node.operator.inputs[1]!r} is out of range; it must be from 0 to {limit - 1}")
-    )
+    status = planner.window(planner.status, written=True)
+    fault = planner.fault("index", f"in {node.operator.inputs[1]!r} is out of range; it must be from 0 to {limit - 1}")
 
     def build(box: Box) -> Dispatch:
         matrices, rows, columns, served = box

@@ -30,6 +30,16 @@ class DeviceLimits:
     # In floating-point operations. It keeps a submit far below the two seconds after which desktops reset a GPU.
     max_submit_work: int = 2 * 10**10
 
+    @property
+    def lanes(self) -> int:
+        """The width of a workgroup on a CPU, where a subgroup is one SIMD register."""
+        return min(self.subgroup_size, 16)
+
+    @property
+    def least_range(self) -> int:
+        """What a binding of either kind can cover."""
+        return min(self.binding_range(False), self.binding_range(self.kernel_class == "cpu"))
+
     def binding_range(self, texels: bool) -> int:
         """In bytes. Kernels address a binding with signed 32-bit numbers."""
         return min(16 * self.max_texels if texels else self.max_buffer_range, 2**31 - 2**16)

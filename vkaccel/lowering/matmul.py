@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from vkaccel.graph.dtypes import INT48, DType
 from vkaccel.lowering.copying import dense, padded, reshaped, with_contiguous_rows
-from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled
+from vkaccel.lowering.elementwise import evaluate
+from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled, views_in, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor
 from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_burst, choose_slice, choose_tiling
 from vkaccel.lowering.plan import Dispatch, ceil_div, round_up
@@ -81,7 +82,15 @@ def multiply_matrices(
     formula: Formula,
     specialized: bool = False,
 ) -> None:
+    """The target, and the tensors of the formula, may have any shape that lists the results in order."""
     product = Product(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
+    if not all(view.reshaped(product[:3]) for view in (target, *views_in(formula))):
+        sums = planner.scratch(target.storage.spec.name, target.shape, product_type(a.dtype))
+        multiply_matrices(planner, a, b, zeros, sums, OWN)
+        evaluate(planner, with_views(formula, lambda view: view, own=sums), target)
+        return
+    target = reshaped(planner, target, product[:3])
+    formula = with_views(formula, lambda view: reshaped(planner, view, product[:3]))
     tiling = choose_tiling(product, planner.limits, planner.strict, product_type(a.dtype) == INT48, product.k)
     rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
     on_cpu = tiling.kernel == "matmul_lanes"

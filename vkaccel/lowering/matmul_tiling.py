@@ -45,7 +45,7 @@ _MIN_SLICE_TRIPS = {"cpu": 512, "gpu": 16}
 def choose_tiling(product: Product, limits: DeviceLimits, strict: bool, wide: bool, stretch: int) -> Tiling:
     """`wide` sums have 64 bits. A row of lhs comes in contiguous stretches, each filled up to whole loads."""
     if limits.kernel_class == "cpu":
-        lanes = min(limits.subgroup_size, 16)
+        lanes = limits.lanes
         if {SHUFFLE, INT64} <= limits.features and (product.n > lanes or (product.n > 1 and product.m >= 2 * lanes)):
             return _lanes(product, lanes, wide, stretch)
         return _thin(product, invocations=lanes, sharers=1)

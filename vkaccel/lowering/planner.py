@@ -10,7 +10,7 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.graph.dtypes import FLOATS, INT32, Array, DType, Shape
 from vkaccel.graph.ir import Operator, TensorSpec
 from vkaccel.lowering.formula import Formula, rounded, with_views
-from vkaccel.lowering.limits import IEEE_FLOATS, INT64, DeviceLimits
+from vkaccel.lowering.limits import IEEE_FLOATS, DeviceLimits
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Kernel, Storage, Window, round_up
 from vkaccel.lowering.split import Axis, split
 from vkaccel.lowering.views import Box, View
@@ -38,6 +38,7 @@ class Planner:
         self.status = self.scratch("status", (1 + 2 * most_faults,), INT32)
         self.faults: list[tuple[str, str]] = []
         self.source: Operator | None = None  # what is being lowered
+        self.needed: set[str] = set()  # the tensors that something reads
         self._derived: dict[Hashable, View] = {}
 
     def scratch(self, name: str, shape: Shape, dtype: DType) -> View:
@@ -63,13 +64,18 @@ class Planner:
         size, stored = view.dtype.itemsize, self.constants[view.storage].reshape(-1).view(np.uint8)
         return np.ndarray(view.shape, view.dtype, stored.data, view.offset * size, [s * size for s in view.strides])
 
+    def loads_texels(self, kernel: str) -> bool:
+        module = modules().get(f"{kernel}.texels") or modules().get(f"{kernel}.texels.plain")
+        return self.on_cpu and module is not None and module.features <= self.limits.features
+
+    def fault(self, before: str, after: str) -> int:
+        """Where in the status a kernel reports a bad value, which goes between the two parts of the message."""
+        self.faults.append((f"{self.source}: {before}", after))
+        return 2 * len(self.faults) - 1
+
     def kernel(self, name: str, constants: Mapping[str, int]) -> Kernel:
         """Picks the variant: how it loads, and its float mode."""
-        if (
-            self.on_cpu
-            and INT64 in self.limits.features
-            and any(other.startswith(f"{name}.texels") for other in modules())
-        ):
+        if self.loads_texels(name):
             name += ".texels"
             # Mesa 26's compiler crashes on 64-bit stores from 16 lanes.
             constants = {**constants, "LONG_STORES": self.limits.subgroup_size <= 8}

@@ -53,7 +53,7 @@ def reduce(planner: Planner, terms: View, opcode: str, target: View, formula: Fo
     )
     terms, program = firsts.with_axis(len(firsts.shape), count, stride), program._replace(operands=tuple(operands))
     partial_type = type_of(opcode)
-    room = min(planner.limits.binding_range(True), planner.limits.binding_range(False)) // 2
+    room = planner.limits.least_range // 2
     if abs(stride) * terms.dtype.itemsize > room:  # no binding holds two terms
         terms = copied(planner, terms)
 

@@ -42,6 +42,10 @@ class View(NamedTuple):
         return merged([self])[0].strides in ((), (1,))
 
     @property
+    def fills_storage(self) -> bool:
+        return self.dense and self.nbytes == self.storage.spec.nbytes
+
+    @property
     def bounds(self) -> range:
         """From the first element that it holds to the last."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]

@@ -8,9 +8,10 @@ from vkaccel.errors import InputError
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.ir import Graph
 from vkaccel.graph.validate import validate, with_subgraphs
+from vkaccel.passes.attention import fuse_attention
 from vkaccel.passes.folding import Evaluator, fold_constants
 from vkaccel.passes.fusion import fuse
-from vkaccel.passes.simplify import absorb_pads, drop_dead_operators, merge_duplicates
+from vkaccel.passes.simplify import absorb_pads, drop_dead_operators, join_reshapes, merge_duplicates
 
 
 def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
@@ -19,7 +20,7 @@ def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
     return drop_dead_operators(replace(graph, outputs=tuple(dict.fromkeys(graph.outputs))))
 
 
-def optimize(graph: Graph, evaluate: Evaluator) -> Graph:
+def optimize(graph: Graph, evaluate: Evaluator, strict: bool = False) -> Graph:
     """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs."""
     graph = fold_constants(graph, evaluate)
 
@@ -27,10 +28,11 @@ def optimize(graph: Graph, evaluate: Evaluator) -> Graph:
         # The constants that a subgraph captures become its own, so that it can fold them too.
         constants = inner.constants_within(graph.constants)
         captures = tuple(name for name in inner.captures if name not in constants)
-        return optimize(replace(inner, constants=constants, captures=captures), evaluate)
+        return optimize(replace(inner, constants=constants, captures=captures), evaluate, strict)
 
     graph = replace(graph, operators=tuple(with_subgraphs(operator, optimized) for operator in graph.operators))
-    return fuse(drop_dead_operators(absorb_pads(merge_duplicates(graph))))
+    graph = drop_dead_operators(absorb_pads(merge_duplicates(graph)))
+    return fuse(drop_dead_operators(join_reshapes(graph if strict else fuse_attention(graph))))
 
 
 def freeze_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vkaccel.graph.dtypes import Array
 from vkaccel.graph.ir import Graph
+from vkaccel.graph.rules import RULES
 from vkaccel.passes.simplify import drop_dead_operators
 
 Evaluator: TypeAlias = Callable[[Graph], Mapping[str, Array]]
@@ -35,7 +36,7 @@ def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
         )
         modest = given <= max(_MODEST_BYTES, _MOST_GROWTH * taken)
         # A bad index is an error of the run that meets it, and a branch may never be taken.
-        pure = not (operator.stateful or operator.subgraphs or operator.kind in ("GATHER", "SCATTER"))
+        pure = not (operator.stateful or operator.subgraphs or RULES[operator.kind].faults)
         if modest and pure and known.issuperset(operator.inputs):
             known.update(operator.outputs)
             folded.append(operator)

@@ -37,6 +37,18 @@ def merge_duplicates(graph: Graph) -> Graph:
     return replace(graph, operators=tuple(operators))
 
 
+def join_reshapes(graph: Graph) -> Graph:
+    """A RESHAPE reads past another, which might need a copy that the two together do not."""
+    sources: dict[str, str] = {}
+    operators = []
+    for operator in graph.operators:
+        if operator.kind == "RESHAPE":
+            source = sources[operator.outputs[0]] = sources.get(operator.inputs[0], operator.inputs[0])
+            operator = replace(operator, inputs=(source, operator.inputs[1]))
+        operators.append(operator)
+    return replace(graph, operators=tuple(operators))
+
+
 def absorb_pads(graph: Graph) -> Graph:
     """A convolution does its own padding, if the PAD before it adds only a border of its zero-point."""
     pads = {operator.outputs[0]: operator for operator in graph.operators if operator.kind == "PAD"}

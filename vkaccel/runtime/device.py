@@ -17,6 +17,7 @@ from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.plan import padded
 from vkaccel.native.adapters import Adapter, DeviceInfo, Selector, adapters, select
 from vkaccel.native.backend import Backend
+from vkaccel.runtime.recent import program_cache
 from vkaccel.runtime.resource import Resource
 from vkaccel.runtime.tensor import Tensor
 
@@ -38,6 +39,7 @@ class Device(Resource[Backend]):
         self.memory_domains = tuple(self._open_state().allocator.domains)
         self._children = weakref.WeakSet[Resource[Any]]()
         self._lock = threading.Lock()
+        self._programs = program_cache()  # those that the attention functions made
 
     def tensor(self, array: Any, memory: str = "device") -> Tensor:
         """A copy of `array`, with its dtype, except that float64 becomes float32."""

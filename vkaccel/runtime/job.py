@@ -25,6 +25,10 @@ def seconds(timeout: float | None) -> float:
     return math.inf if timeout is None else timeout
 
 
+def still_running(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the job is still running after {timeout} s")
+
+
 class Job:
     """Made by `Program.submit`. It keeps its buffers alive until it ends, even if it is dropped."""
 
@@ -51,7 +55,7 @@ class Job:
         Raises TimeoutError after `timeout` seconds. The job then goes on, and can be asked again.
         """
         if not self._collect(seconds(timeout)):
-            raise TimeoutError(f"the job is still running after {timeout} s")
+            raise still_running(timeout)
         if self._failure is not None:
             raise InputError(self._failure)
         return dict(self._outputs)

@@ -40,5 +40,5 @@ def planned(graph: Graph, device: Device | Selector | None, strict: bool, optimi
     admit(graph)  # a fault in the model comes before the lack of a device
     opened = shared_device(device)
     if optimize:
-        graph = passes.optimize(graph, lambda constant: Program(opened, lower(constant, opened.limits, strict)).run())
+        graph = passes.optimize(graph, lambda part: Program(opened, lower(part, opened.limits, strict)).run(), strict)
     return opened, lower(graph, opened.limits, strict)

@@ -21,7 +21,7 @@ from vkaccel.native.memory import Buffer
 from vkaccel.native.pipelines import Progress
 from vkaccel.native.stopwatch import Stopwatch
 from vkaccel.runtime.device import Device
-from vkaccel.runtime.job import Job, seconds
+from vkaccel.runtime.job import Job, seconds, still_running
 from vkaccel.runtime.recorder import Recorder
 from vkaccel.runtime.residents import Residents
 from vkaccel.runtime.resource import Resource
@@ -47,6 +47,10 @@ class _Loaded:
         self.variables = [self.residents.buffers[storage] for storage in plan.variables]
         self.lock = threading.Lock()
         self._ring = deque([Slot(backend, plan, Recorder(backend, plan, self.residents))])  # least recently used first
+
+    def working_bytes(self) -> int:
+        slots = self._ring.copy()
+        return len({slot.recorder for slot in slots}) * sum(self.plan.arena.pool_sizes) + sum(s.nbytes for s in slots)
 
     def free_slot(self, deadline: float) -> Slot:
         """When every slot is taken, this waits for the oldest job and moves its outputs out."""
@@ -94,7 +98,7 @@ class Program(Resource[_Loaded]):
         job = self._submit(inputs, None, deadline)
         try:
             if timeout is not None and not job._collect(deadline - perf_counter()):
-                raise TimeoutError(f"the job is still running after {timeout} s")
+                raise still_running(timeout)
             return job.result()
         except BaseException:
             job.cancel()
@@ -152,6 +156,12 @@ class Program(Resource[_Loaded]):
             if not (targets or loaded.variables):  # once the job is dropped, nothing can tell how it ends
                 weakref.finalize(job, steering.cancel)
             return job
+
+    @property
+    def working_bytes(self) -> int:
+        """The device memory that it holds besides its weights: the arena, and room for arrays on their way."""
+        loaded = self._state
+        return 0 if loaded is None else loaded.working_bytes()
 
     def variables(self) -> dict[str, Array]:
         """The values that the jobs submitted so far leave in the graph's variables, by name."""

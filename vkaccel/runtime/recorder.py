@@ -1,35 +1,19 @@
 """Turns a Plan into submits for any set of input and output buffers, recording as little as it can."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from vkaccel.lowering.plan import Plan, Step, Storage
 from vkaccel.native.backend import Backend
 from vkaccel.native.commands import Barrier, Binding, Command, Compute, Copy, Recording
 from vkaccel.native.memory import Buffer
 from vkaccel.native.queue import Batch
+from vkaccel.runtime.recent import Recent
 from vkaccel.runtime.residents import Residents
 
 # How many sets of bound buffers a Program remembers the commands for.
 CACHED_BINDINGS = 32
-
-Value = TypeVar("Value")
-
-
-class _Recent(Generic[Value]):
-    def __init__(self) -> None:
-        self._values = OrderedDict[Hashable, Value]()
-
-    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        if key in self._values:
-            self._values.move_to_end(key)
-        else:
-            self._values[key] = make()
-            if len(self._values) > CACHED_BINDINGS:
-                self._values.popitem(last=False)
-        return self._values[key]
 
 
 class _Segment(NamedTuple):
@@ -37,7 +21,7 @@ class _Segment(NamedTuple):
 
     steps: tuple[Step, ...]
     ports: tuple[Storage, ...]
-    recordings: _Recent[Recording]
+    recordings: Recent[Recording]
 
 
 class Recorder:
@@ -50,7 +34,7 @@ class Recorder:
         self._places = {storage: (pools[pool], offset) for storage, (pool, offset) in plan.arena.places.items()}
         self._places |= {storage: (buffer, 0) for storage, buffer in residents.buffers.items()}
         self._stages = [[list(self._segments(steps)) for steps in stage.submits] for stage in plan.stages]
-        self._batches = _Recent[list[list[Batch]]]()
+        self._batches = Recent[list[list[Batch]]](CACHED_BINDINGS)
 
     def batches(
         self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]
@@ -67,7 +51,9 @@ class Recorder:
 
         for _, group in groupby(steps, key=lambda step: bool(ports(step))):
             run = tuple(group)
-            yield _Segment(run, tuple(dict.fromkeys(port for step in run for port in ports(step))), _Recent())
+            yield _Segment(
+                run, tuple(dict.fromkeys(port for step in run for port in ports(step))), Recent(CACHED_BINDINGS)
+            )
 
     def _assemble(
         self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]

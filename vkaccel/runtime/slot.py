@@ -80,6 +80,7 @@ class Slot:
         self._backend, self.recorder = backend, recorder
         self._ports: dict[tuple[str, bool], Port] = {}
         self._mirror_room = MIRROR_BYTES
+        self.nbytes = 0  # of its ports
         self.status = None if plan.status is None else Status(backend, plan.status.spec, plan.faults)
         # The work that is using the slot, and its Job, unless the caller has dropped that.
         self.work: Work | None = None
@@ -91,4 +92,5 @@ class Slot:
         if port is None:
             port = self._ports[spec.name, is_output] = Port(self._backend, spec, is_output, self._mirror_room)
             self._mirror_room -= spec.nbytes if port.copy else 0
+            self.nbytes += spec.nbytes
         return port

@@ -9,7 +9,7 @@ import numpy as np
 from flatbuffers.number_types import BoolFlags, Int32Flags, Uint8Flags, Uint32Flags, Uint64Flags
 
 from vkaccel.errors import InvalidGraphError, UnsupportedError
-from vkaccel.formats.tosa import schema, values
+from vkaccel.formats.tosa import custom, schema, values
 from vkaccel.formats.tosa.schema import (
     BlockField,
     GraphField,
@@ -198,10 +198,8 @@ class _Block:
             return operator
         if operator.kind == "CAST" and fields.scalar(0, BoolFlags):
             raise self._file.unknown(f"input_unsigned on {operator}", defined=True)
-        return replace(
-            operator,
-            attributes={name: self._attribute(operator, fields, slot, name) for slot, name in enumerate(names)},
-        )
+        attributes = {name: self._attribute(operator, fields, slot, name) for slot, name in enumerate(names)}
+        return custom.unwrapped(replace(operator, attributes=attributes))
 
     def _attribute(self, operator: Operator, fields: Table, slot: int, name: str) -> Any:
         match ATTRIBUTE_KINDS[name]:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import flatbuffers
 import numpy as np
 
-from vkaccel.formats.tosa import schema, values
+from vkaccel.formats.tosa import custom, schema, values
 from vkaccel.formats.tosa.schema import (
     BlockField,
     GraphField,
@@ -102,6 +102,7 @@ class _Writer:
         if operator.kind.startswith("VARIABLE"):  # the form that the reference model runs
             variable = (self._variable_tensors[operator.attributes["name"]],)
             operator = Operator("IDENTITY", operator.inputs or variable, operator.outputs or variable)
+        operator = custom.wrapped(operator)
         fields: dict[str, dict[int, int]] = defaultdict(dict)
         for slot, name in enumerate(schema.attribute_fields(operator.kind)):
             kind, fields[kind][slot] = self._attribute(graph, operator, name)

@@ -1,0 +1,128 @@
+"""ATTENTION_BACKWARD, as five matrix products for each chunk of the queries.
+
+With P = exp(scores - lse) and dS = P * (grad_out @ v' - sum(grad_out * out)):
+    dq = dS @ k * scale        dk' = q' @ dS * scale        dv' = grad_out' @ P        dbias = dS, summed
+Only a chunk of P and dS exists at a time. The chunks add up in a fixed order, so every run gives the same bits.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from vkaccel.graph.dtypes import FP32, INT32, Shape
+from vkaccel.graph.ir import TensorSpec
+from vkaccel.lowering.attention.operands import by_score, diagonal_of, grouped, scale_of
+from vkaccel.lowering.copying import dense, reshaped
+from vkaccel.lowering.elementwise import evaluate
+from vkaccel.lowering.formula import OWN, Formula, Number, number, step
+from vkaccel.lowering.matmul import multiply_matrices
+from vkaccel.lowering.planner import Node, Planner
+from vkaccel.lowering.reduction import reduce
+from vkaccel.lowering.views import Box, View, whole
+
+# A chunk has about this many scores; or more, to have enough rows for a product to run at full speed.
+_CHUNK_SCORES, _LEAST_ROWS = {"cpu": 2**21, "gpu": 2**24}, 256
+_TRANSPOSED = (0, 1, 3, 2)
+
+
+def lower_attention_backward(node: Node) -> list[View]:
+    planner, (k, v) = node.planner, node.inputs[2:4]
+    (batch, heads, tokens, dim), (_, key_heads, keys, _) = node.inputs[1].shape, k.shape
+    grad, q, out, lse = (grouped(node.inputs[i], key_heads) for i in (0, 1, 4, 5))
+    scores = (batch, heads, tokens, keys)
+    bias, mask = (by_score(planner, node.inputs[6 + i], i, scores, key_heads) for i in (0, 1))
+    scale, diagonal = number(scale_of(node, dim), FP32), diagonal_of(node, tokens, keys)
+    positions = planner.constant("positions", np.arange(max(tokens, keys), dtype=INT32))
+
+    # Per row: its log-sum-exp, raised to infinity if it has no keys so that its weights are zero, and its delta.
+    empty = step("FLOAT_EQUAL", lse, number(-math.inf, FP32))
+    shifts = _stored(planner, step("SELECT", empty, number(math.inf, FP32), lse), lse.shape)
+    deltas = planner.scratch("deltas", lse.shape, FP32)
+    reduce(planner, _stored(planner, step("FLOAT_MUL", grad, out), out.shape), "FLOAT_ADD", deltas, OWN)
+
+    k_across, v_across = (dense(planner, view.transposed(_TRANSPOSED)) for view in (k, v))
+    dk_across, dv_across = (_stored(planner, Number(0), view.shape) for view in (k_across, v_across))
+    dq, wants_dbias = planner.scratch(*node.results[0]), node.results[3].name in planner.needed
+    bias_shape = (1, 1, 1, 1, *node.results[3].shape)[-4:]
+    dbias = _stored(planner, Number(0), bias_shape) if wants_dbias else planner.scratch(*node.results[3])
+
+    for rows in _chunks(q.shape[:4], keys, _CHUNK_SCORES[planner.limits.kernel_class]):
+        seen = range(keys if diagonal is None else min(max(rows[2].stop + diagonal, 1), keys))
+        shape = (*map(len, rows), len(seen))
+
+        def of_rows(view: View, rows: Box = rows) -> View:
+            return view.part((*rows, *whole(view.shape[4:])))
+
+        def of_keys(view: View, axis: int, rows: Box = rows, seen: range = seen) -> View:
+            return view.part((*rows[:2], *whole(view.shape[2:]))).along(axis, seen)
+
+        score: Formula = step("FLOAT_MUL", OWN, scale)
+        score = step("FLOAT_ADD", score, bias.part((*rows, seen))) if bias else score
+        weight: Formula = step("EXP", step("FLOAT_SUB", score, of_rows(shifts).with_axis(4, len(seen))))
+        weight = step("SELECT", mask.part((*rows, seen)), weight, Number(0)) if mask else weight
+        if diagonal is not None:
+            token = positions.part([rows[2]]).with_axis(1).with_axis(2).broadcast(shape)
+            ahead = step("INT_SUB", positions.part([seen]).broadcast(shape), token)
+            weight = step("SELECT", step("INT_GREATER", ahead, Number(diagonal)), Number(0), weight)
+        p, ds = (planner.scratch(name, shape, FP32) for name in ("weights", "score gradients"))
+        excess = step("FLOAT_SUB", OWN, of_rows(deltas).with_axis(4, len(seen)))
+        q_rows, grad_rows = (_matrices(planner, of_rows(view)) for view in (q, grad))
+        _multiply(planner, q_rows, of_keys(k_across, 3), p, weight)
+        _multiply(planner, grad_rows, of_keys(v_across, 3), ds, step("FLOAT_MUL", p, excess))
+        _multiply(planner, ds, of_keys(k, 2), of_rows(grouped(dq, key_heads)), step("FLOAT_MUL", OWN, scale))
+        for left, right, sums in ((q_rows, ds, of_keys(dk_across, 3)), (grad_rows, p, of_keys(dv_across, 3))):
+            _multiply(planner, left.transposed((0, 2, 1)), right, sums, step("FLOAT_ADD", OWN, sums))
+        if wants_dbias:
+            _add_up(planner, ds, grouped(dbias.broadcast(scores), key_heads).part((*rows, seen)))
+
+    dk, dv = (dense(planner, view.transposed(_TRANSPOSED)) for view in (dk_across, dv_across))
+    dk = _result(planner, step("FLOAT_MUL", dk, scale), node.results[1])
+    dv, dbias = (
+        view if view.dtype == spec.dtype else _result(planner, view, spec)
+        for view, spec in ((dv, node.results[2]), (reshaped(planner, dbias, node.results[3].shape), node.results[3]))
+    )
+    return [dq, dk, dv, dbias]
+
+
+def _chunks(shape: Shape, keys: int, most_scores: int) -> Iterator[Box]:
+    """Of grouped rows. An axis is cut only if those before it are cut down to one, and a group is never cut."""
+    left, spans = max(most_scores // keys, _LEAST_ROWS) // shape[3], [[range(shape[3])]]
+    for size in reversed(shape[:3]):
+        each = min(size, max(left, 1))
+        spans.insert(0, [range(size)[first : first + each] for first in range(0, size, each)])
+        left //= size
+    return product(*spans)
+
+
+def _stored(planner: Planner, formula: Formula, shape: Shape) -> View:
+    return _result(planner, formula, TensorSpec("gradient", shape, FP32))
+
+
+def _result(planner: Planner, formula: Formula, spec: TensorSpec) -> View:
+    target = planner.scratch(*spec)
+    evaluate(planner, formula, target)
+    return target
+
+
+def _matrices(planner: Planner, view: View) -> View:
+    """One for each key head of each batch."""
+    if len(view.shape) == 3:
+        return view
+    return reshaped(planner, view, (math.prod(view.shape[:2]), math.prod(view.shape[2:-1]), view.shape[-1]))
+
+
+def _multiply(planner: Planner, a: View, b: View, target: View, formula: Formula) -> None:
+    multiply_matrices(planner, _matrices(planner, a), _matrices(planner, b), (0, 0), target, formula)
+
+
+def _add_up(planner: Planner, terms: View, sums: View) -> None:
+    """Adds `terms` to `sums`, which has their shape, with strides of zero where it repeats."""
+    for axis in reversed(range(len(terms.shape))):
+        if sums.strides[axis] == 0 and terms.shape[axis] > 1:
+            others = [other for other in range(len(terms.shape)) if other != axis]
+            fewer = planner.scratch("gradient", terms.transposed(others).shape, FP32)
+            reduce(planner, terms.transposed([*others, axis]), "FLOAT_ADD", fewer, OWN)
+            terms, sums = fewer, sums.transposed(others)
+    evaluate(planner, step("FLOAT_ADD", sums, terms), sums)

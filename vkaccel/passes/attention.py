@@ -1,0 +1,136 @@
+"""Finds attention that is spelled out as MATMUL, softmax and MATMUL, and makes it one ATTENTION."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vkaccel.graph.attention_shapes import MAX_HEAD_SIZE
+from vkaccel.graph.draft import Draft
+from vkaccel.graph.dtypes import REALS
+from vkaccel.graph.ir import Graph, Operator, TensorSpec
+
+
+class _Unlike(Exception):
+    """The operators before a MATMUL are not attention."""
+
+
+@dataclass
+class _Scores:
+    """q @ keys * scale + bias, where the mask keeps it."""
+
+    q: TensorSpec
+    keys: TensorSpec  # transposed
+    shape: tuple[int, ...] | None = None  # that the bias and the mask broadcast to
+    scale: float = 1.0
+    bias: TensorSpec | None = None
+    mask: TensorSpec | None = None
+    inverted: bool = False  # the mask drops where it is true
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    """It leaves the operators that it replaces dead."""
+    matcher, draft = _Matcher(graph), Draft(graph)
+    for operator in graph.operators:
+        if operator.kind == "MATMUL" and (scores := matcher.scores_before(operator)):
+            _attend(draft, scores, graph.tensors[operator.inputs[1]], graph.tensors[operator.outputs[0]])
+        else:
+            draft.operators.append(operator)
+    return replace(graph, tensors=draft.tensors, constants=draft.constants, operators=tuple(draft.operators))
+
+
+def _attend(draft: Draft, scores: _Scores, values: TensorSpec, result: TensorSpec) -> None:
+    draft.stem = result.name
+    heads = (1, 1, *(scores.shape or result.shape)[:-2])[-2:]
+    q, keys, v = (draft.reshaped(x, (*heads, *x.shape[1:])) for x in (scores.q, scores.keys, values))
+    k = draft.apply("TRANSPOSE", keys, perms=(0, 1, 3, 2))
+    mask = draft.apply("LOGICAL_NOT", scores.mask) if scores.inverted else scores.mask
+    out = draft.apply("ATTENTION", q, k, v, scores.bias, mask, scale=scores.scale, spelled_out=True)
+    draft.apply("RESHAPE", out, result.shape, names=[result.name])
+
+
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._members = graph, set[Operator]()
+        self._producers = {name: operator for operator in graph.operators for name in operator.outputs}
+        self._users = defaultdict[str, set[Operator | None]](set, {spec.name: {None} for spec in graph.outputs})
+        for operator in graph.operators:
+            for name in operator.reads:
+                self._users[name].add(operator)
+
+    def scores_before(self, product: Operator) -> _Scores | None:
+        weights, values = (self._graph.tensors[name] for name in product.inputs[:2])
+        self._members = set()
+        try:
+            scores = self._scores(self._softmax_operand(weights.name, weights.shape[-1]))
+        except _Unlike:
+            return None
+        inside = {member.outputs[0] for member in self._members}
+        operands = (scores.q, scores.keys, values, scores.bias, scores.mask)
+        suits = (
+            all(self._users[name] <= {product, *self._members} for name in inside)
+            and not any(spec.name in inside for spec in operands if spec)
+            and all(self._graph.tensors[name].dtype == scores.q.dtype for name in (*inside, *product.outputs))
+            and scores.q.dtype in REALS
+            and weights.shape == (*scores.q.shape[:2], scores.keys.shape[2])
+            and max(scores.q.shape[2], values.shape[2]) <= MAX_HEAD_SIZE
+            and (scores.shape is None or (scores.shape[-2:] == weights.shape[1:] and len(scores.shape) <= 4))
+        )
+        return scores if suits else None
+
+    def _take(self, name: str, *kinds: str) -> Operator:
+        """The operator that gives a tensor, before any reshapes. It becomes a member."""
+        while (operator := self._producers.get(name)) and operator.kind in ("RESHAPE", "IDENTITY"):
+            self._members.add(operator)
+            name = operator.inputs[0]
+        if operator is None or operator.kind not in kinds:
+            raise _Unlike
+        self._members.add(operator)
+        return operator
+
+    def _kind(self, name: str) -> str:
+        return self._producers[name].kind if name in self._producers else ""
+
+    def _require_total(self, name: str, kind: str, terms: str, length: int) -> None:
+        total, shape = self._take(name, kind), self._graph.tensors[terms].shape
+        along_rows = total.attributes["axis"] == len(shape) - 1 and shape[-1] == length
+        if not (total.inputs[0] == terms and along_rows and self._graph.tensors[name].shape == (*shape[:-1], 1)):
+            raise _Unlike
+
+    def _softmax_operand(self, name: str, length: int) -> str:
+        powers, factor = sorted(self._take(name, "MUL").inputs[:2], key=lambda each: self._kind(each) == "RECIPROCAL")
+        if self._kind(factor) != "RECIPROCAL" or self._kind(powers) != "EXP":
+            raise _Unlike
+        self._require_total(self._take(factor, "RECIPROCAL").inputs[0], "REDUCE_SUM", powers, length)
+        x, largest = self._take(self._take(powers, "EXP").inputs[0], "SUB").inputs
+        self._require_total(largest, "REDUCE_MAX", x, length)
+        return x
+
+    def _scores(self, name: str, depth: int = 0) -> _Scores:
+        """Scaling must come first, since it would change a bias too."""
+        operator, tensors = self._take(name, "MATMUL", *("ADD", "MUL", "SELECT") * (depth < 4)), self._graph.tensors
+        if operator.kind == "MATMUL":
+            return _Scores(tensors[operator.inputs[0]], tensors[operator.inputs[1]])
+        result, first, members = tensors[operator.outputs[0]], int(operator.kind == "SELECT"), set(self._members)
+        pair = operator.inputs[first : first + 2]
+        for inner, other in (pair, pair[::-1]):
+            try:
+                self._members = set(members)
+                scores = self._scores(inner, depth + 1)
+            except _Unlike:
+                continue
+            number = self._number(other)
+            if tensors[inner].shape != result.shape or scores.shape not in (None, result.shape):
+                continue
+            if operator.kind == "MUL" and scores.shape is None and abs(scores.scale * number) < 1e30:
+                return replace(scores, scale=scores.scale * number)
+            if operator.kind == "ADD" and scores.bias is None:
+                return replace(scores, shape=result.shape, bias=tensors[other])
+            if operator.kind == "SELECT" and scores.mask is None and number == -np.inf:
+                return replace(scores, shape=result.shape, mask=tensors[operator.inputs[0]], inverted=other == pair[0])
+        raise _Unlike
+
+    def _number(self, name: str) -> float:
+        """NaN unless the tensor is one constant."""
+        values = self._graph.constants.get(name)
+        return float(values.item()) if values is not None and values.size == 1 else np.nan
