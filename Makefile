@@ -60,7 +60,7 @@ $(NETWORKS)/.done: | $(PEERS)/.done
 	set -e; for name in resnet18 minilm; do \
 		$(NETWORKS)/exporter/bin/python ../shared/models/export_tosa.py $$name $(NETWORKS)/$$name; done
 	rm -rf $(NETWORKS)/exporter
-	$(PEERS)/bin/python ../shared/peers/make_models.py --out $(NETWORKS) resnet18 minilm
+	$(PEERS)/bin/python ../shared/peers/make_models.py --out $(NETWORKS) resnet18 minilm attention
 	set -e; for name in face_detection hand_landmark; do \
 		$(PEERS)/bin/python -m benchmarks.to_onnx ../shared/models/$$name $(NETWORKS)/$$name.onnx; done
 	@touch $@

@@ -6,10 +6,18 @@ from rich.console import Console
 
 import vkaccel
 from benchmarks import tables
+from benchmarks.attention import attention
 from benchmarks.networks import networks
+from benchmarks.replay import replay
 from benchmarks.runtimes import PEERS
 
-TABLES = {"matmul": tables.matmul, "operators": tables.operators, "networks": networks}
+TABLES = {
+    "matmul": tables.matmul,
+    "operators": tables.operators,
+    "networks": networks,
+    "attention": attention,
+    "replay": replay,
+}
 
 
 def main() -> None:

@@ -53,6 +53,15 @@ def report(command: list, cache: str) -> dict:
     return json.loads(last) if last.startswith("{") else {"error": done.stderr[-200:]}
 
 
+def peer_report(peer: str, model: Path, cache: str, options: argparse.Namespace) -> dict | None:
+    script, seconds = SHARED / "peers" / "peers.py", str(5 * options.seconds)
+    found = report([options.peers_python, script, PEER_NAMES.get(peer, peer), model, "--seconds", seconds], cache)
+    if found.get("on_vulkan") and found["max_rel_err"] < 1e-2:  # ncnn approximates GELU
+        return found
+    print(f"  {model.stem}: left out: {peer}: {found.get('error', 'wrong, or not on Vulkan')[:100]}", file=sys.stderr)
+    return None
+
+
 def compare(name: str, options: argparse.Namespace) -> dict[str, list[dict]]:
     """Each round starts every runtime from empty caches, and then vkaccel again from full ones."""
     folder, peers, _ = NETWORKS[name]
@@ -65,21 +74,9 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, list[dict]]:
                 if "error" in reports[run][-1]:
                     raise RuntimeError(reports[run][-1]["error"])
         for peer in peers:
-            command = [
-                options.peers_python,
-                SHARED / "peers" / "peers.py",
-                PEER_NAMES.get(peer, peer),
-                MADE / f"{name}.onnx",
-            ]
             with tempfile.TemporaryDirectory() as cache:
-                found = report([*command, "--seconds", seconds], cache)
-            if found.get("on_vulkan") and found["max_rel_err"] < 1e-2:  # ncnn approximates GELU
-                reports.setdefault(peer, []).append(found)
-            else:
-                print(
-                    f"  {name}: left out: {peer}: {found.get('error', 'wrong, or not on Vulkan')[:100]}",
-                    file=sys.stderr,
-                )
+                if found := peer_report(peer, MADE / f"{name}.onnx", cache, options):
+                    reports.setdefault(peer, []).append(found)
         times = {peer: reports[peer][0]["warm_median_s"] for peer in peers if peer in reports}
         peers = [peer for peer in times if peer == "ncnn" or times[peer] < 1.5 * min(times.values())]
     return reports

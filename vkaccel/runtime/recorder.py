@@ -1,6 +1,6 @@
 """Turns a Plan into submits for any set of input and output buffers, recording as little as it can."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -29,7 +29,8 @@ class Recorder:
 
     def __init__(self, backend: Backend, plan: Plan, residents: Residents) -> None:
         self._context, self._residents = backend.context, residents
-        self._ports = (*plan.inputs.values(), *plan.outputs.values(), *filter(None, [plan.status]))
+        ports = (*plan.inputs.values(), *plan.outputs.values(), *filter(None, [plan.status]))
+        self._ports = {storage: number for number, storage in enumerate(ports)}
         pools = [backend.allocator.allocate(nbytes, "device") for nbytes in plan.arena.pool_sizes]
         self._places = {storage: (pools[pool], offset) for storage, (pool, offset) in plan.arena.places.items()}
         self._places |= {storage: (buffer, 0) for storage, buffer in residents.buffers.items()}
@@ -58,9 +59,9 @@ class Recorder:
     def _assemble(
         self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]
     ) -> list[list[Batch]]:
-        bound, stages = dict(zip(self._ports, buffers, strict=True)), []
+        stages = []
         for stage in self._stages:
-            submits = [[self._recording(segment, bound) for segment in segments] for segments in stage]
+            submits = [[self._recording(segment, buffers) for segment in segments] for segments in stage]
             # Every job starts with a barrier, since jobs share the arena and may feed each other through Tensors.
             opening: list[Command] = [Barrier(), *uploads] if uploads and stage is self._stages[0] else []
             closing: list[Command] = [Barrier(), *downloads] if downloads and stage is self._stages[-1] else []
@@ -69,11 +70,13 @@ class Recorder:
             stages.append([Batch(recordings) for recordings in submits])
         return stages
 
-    def _recording(self, segment: _Segment, bound: Mapping[Storage, Buffer]) -> Recording:
-        key = tuple(bound[port].place for port in segment.ports)
-        return segment.recordings.get(key, lambda: Recording(self._context, list(self._commands(segment.steps, bound))))
+    def _recording(self, segment: _Segment, buffers: Sequence[Buffer]) -> Recording:
+        key = tuple(buffers[self._ports[port]].place for port in segment.ports)
+        return segment.recordings.get(
+            key, lambda: Recording(self._context, list(self.commands(segment.steps, buffers)))
+        )
 
-    def _commands(self, steps: Sequence[Step], bound: Mapping[Storage, Buffer]) -> Iterator[Command]:
+    def commands(self, steps: Sequence[Step], buffers: Sequence[Buffer]) -> Iterator[Command]:
         for dispatch, after_barrier in steps:
             if after_barrier:
                 yield Barrier()
@@ -83,7 +86,7 @@ class Recorder:
                 for kind in kinds
             ]
             for number, window in dispatch.windows.items():
-                buffer, base = self._places.get(window.storage) or (bound[window.storage], 0)
+                buffer, base = self._places.get(window.storage) or (buffers[self._ports[window.storage]], 0)
                 bindings[number] = Binding(kinds[number], buffer, base + window.offset, window.nbytes)
             compute = Compute(self._residents.pipelines[dispatch.kernel], bindings, dispatch.workgroups)
             stopwatch = self._residents.stopwatch

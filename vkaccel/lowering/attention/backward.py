@@ -18,12 +18,13 @@ from vkaccel.lowering.copying import dense, reshaped
 from vkaccel.lowering.elementwise import evaluate
 from vkaccel.lowering.formula import OWN, Formula, Number, number, step
 from vkaccel.lowering.matmul import multiply_matrices
+from vkaccel.lowering.plan import round_up
 from vkaccel.lowering.planner import Node, Planner
 from vkaccel.lowering.reduction import reduce
 from vkaccel.lowering.views import Box, View, whole
 
 # A chunk has about this many scores; or more, to have enough rows for a product to run at full speed.
-_CHUNK_SCORES, _LEAST_ROWS = {"cpu": 2**21, "gpu": 2**24}, 256
+_CHUNK_SCORES, _LEAST_ROWS = {"cpu": 2**22, "gpu": 2**24}, 256
 _TRANSPOSED = (0, 1, 3, 2)
 
 
@@ -48,7 +49,7 @@ def lower_attention_backward(node: Node) -> list[View]:
     bias_shape = (1, 1, 1, 1, *node.results[3].shape)[-4:]
     dbias = _stored(planner, Number(0), bias_shape) if wants_dbias else planner.scratch(*node.results[3])
 
-    for rows in _chunks(q.shape[:4], keys, _CHUNK_SCORES[planner.limits.kernel_class]):
+    for rows in _chunks(q.shape[:4], keys, diagonal is not None, _CHUNK_SCORES[planner.limits.kernel_class]):
         seen = range(keys if diagonal is None else min(max(rows[2].stop + diagonal, 1), keys))
         shape = (*map(len, rows), len(seen))
 
@@ -86,13 +87,18 @@ def lower_attention_backward(node: Node) -> list[View]:
     return [dq, dk, dv, dbias]
 
 
-def _chunks(shape: Shape, keys: int, most_scores: int) -> Iterator[Box]:
-    """Of grouped rows. An axis is cut only if those before it are cut down to one, and a group is never cut."""
-    left, spans = max(most_scores // keys, _LEAST_ROWS) // shape[3], [[range(shape[3])]]
-    for size in reversed(shape[:3]):
-        each = min(size, max(left, 1))
-        spans.insert(0, [range(size)[first : first + each] for first in range(0, size, each)])
-        left //= size
+def _chunks(shape: Shape, keys: int, causal: bool, most_scores: int) -> Iterator[Box]:
+    """Of grouped rows. A group is never cut. Fewer tokens a chunk let a causal mask spare more of the keys."""
+    _, heads, tokens, members = shape
+    rows = max(most_scores // keys, _LEAST_ROWS)
+    token_count = min(rows, max(_LEAST_ROWS // 2, tokens * members // 8) if causal else rows) // members
+    token_count = min(tokens, round_up(token_count, 32) if token_count > 32 else max(token_count, 1))
+    head_count = max(1, rows // (token_count * members))
+    counts = (max(1, head_count // heads), head_count, token_count, members)
+    spans = (
+        [range(size)[first : first + count] for first in range(0, size, count)]
+        for size, count in zip(shape, counts, strict=True)
+    )
     return product(*spans)
 
 
