@@ -1,4 +1,4 @@
-"""vkaccel's attention as a PyTorch function with gradients, checked against PyTorch's own. It needs `pip install torch`."""
+"""vkaccel's attention as a PyTorch function, with gradients that are checked. It needs `pip install torch`."""
 
 import torch
 
