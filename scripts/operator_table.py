@@ -4,7 +4,7 @@ from itertools import groupby
 from pathlib import Path
 
 from vkaccel.graph import dtypes
-from vkaccel.graph.rules import RULES
+from vkaccel.graph.rules import PUBLIC_RULES
 from vkaccel.graph.signatures import REQUIRED, Rule, dtype_of
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
@@ -29,8 +29,10 @@ def cells(rule: Rule) -> str:
 
 
 def page() -> str:
-    kinds = sorted(RULES, key=lambda kind: (cells(RULES[kind]), kind))
-    rows = sorted(f"| {', '.join(group)} | {row} |\n" for row, group in groupby(kinds, lambda kind: cells(RULES[kind])))
+    kinds = sorted(PUBLIC_RULES, key=lambda kind: (cells(PUBLIC_RULES[kind]), kind))
+    rows = sorted(
+        f"| {', '.join(group)} | {row} |\n" for row, group in groupby(kinds, lambda kind: cells(PUBLIC_RULES[kind]))
+    )
     return PAGE.read_text("utf-8").partition(HEADING)[0] + HEADING + "".join(rows)
 
 

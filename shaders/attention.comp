@@ -24,7 +24,7 @@ struct Geometry {
     uint first_shard, shards;  // of a paged cache, whose contexts are dealt out evenly
     Divisor block;
     uint blocks, first_served, served;  // in the cache; the slots of it that this dispatch binds
-    uint fault;  // where in `status` to report a bad length, and after it a bad entry
+    uint faults[2];  // where to report a bad length, and a bad entry
     uint zero;   // but not to the compiler
 };
 
@@ -51,7 +51,8 @@ layout(constant_id = 65) const uint MASK_AXES = 0;
 layout(local_size_x_id = 50, local_size_y_id = 51) in;
 
 layout(binding = 10) buffer Statistics { float statistics[]; };
-layout(binding = 11) buffer Status { uint status[]; };
+#define STATUS_BINDING 11
+#include "include/status.glsl"
 
 const uint Q = 0, K = 1, V = 2, BIAS = 3, MASK = 4, TABLE = 3, LENGTHS = 4, RESULTS = 5, ROW_STATISTICS = 6;
 const uint TILE = 4 * LANES, VECTORS = CHUNKS * QUADS;
@@ -74,8 +75,9 @@ void share_slots() {}
 
 // Each of `totals` becomes the largest, or the sum, of what the team's lanes hold there.
 void over_team(bool largest) {
-    UNROLLED(row, ROWS) [[unroll]] for (uint gap = 1; gap < LANES; gap *= 2) {
-        float other = subgroupShuffle(totals[row], OWN_LANE ^ gap);
+    // Mesa 22 unrolls only a loop that counts by ones.
+    UNROLLED(row, ROWS) UNROLLED(level, 4) if (1 << level < LANES) {
+        float other = subgroupShuffle(totals[row], OWN_LANE ^ 1 << level);
         totals[row] = largest ? max(totals[row], other) : totals[row] + other;
     }
 }
@@ -146,10 +148,7 @@ ivec4 cached_slots(uint key, uint end) {
         uint column = key + i, within = take_digit(column, geometry.block);
         if (i == 0 || !WHOLE_QUADS) {
             entry = load_element(TABLE, head_start(TABLE) + int(column)).low.x;
-            if (all(bvec2(key + i < end, entry >= geometry.blocks))) {
-                status[geometry.fault + 2] = 1;
-                status[geometry.fault + 3] = entry;
-            }
+            if (all(bvec2(key + i < end, entry >= geometry.blocks))) report(geometry.faults[1], quad(uvec4(entry)));
         }
         uint slot = entry * geometry.block.value + within - geometry.first_served;
         found[i] = all(bvec3(key + i < end, entry < geometry.blocks, slot < geometry.served)) ? int(slot) : -1;
@@ -268,8 +267,7 @@ uvec2 own_keys() {
     if (PAGED) {
         keys = load_element(LENGTHS, head_start(LENGTHS)).low.x;
         if (keys > geometry.keys) {
-            status[geometry.fault] = 1;
-            status[geometry.fault + 1] = keys;
+            report(geometry.faults[0], quad(uvec4(keys)));
             keys = 0;
         }
         depth = ceil_div(ceil_div(keys, TILE), geometry.shards) * TILE;

@@ -8,9 +8,10 @@ struct Geometry {
     uint items, trips;
     Divisor runs;  // in a row
     // Along each axis, the source covers `inside` positions from `before` on. The rest is `fill`.
-    uint before[8], inside[8], fill;
+    uint before[8], inside[8], fill[2];
     // An index must be below `limit`. This dispatch serves `served` of them, from `first_served` on.
     uint limit, first_served, served;
+    uint wrap;  // is added to a negative index
     int index_stride;
     uint fault;  // where in `status` to report a bad index
 };
@@ -22,7 +23,8 @@ layout(constant_id = 50) const bool PADDED = false;
 layout(constant_id = 51) const bool GATHERS = false;
 layout(constant_id = 52) const bool SCATTERS = false;
 
-layout(binding = 10) buffer Status { uint status[]; };
+#define STATUS_BINDING 10
+#include "include/status.glsl"
 
 const uint SOURCE = 0, INDICES = 1;
 
@@ -44,11 +46,10 @@ void work(uint item) {
     int source_start = row_start(SOURCE, row), target_start = row_start(TARGET, row);
 
     if (GATHERS || SCATTERS) {
-        uint index = load_element(INDICES, row_start(INDICES, row)).low.x;
-        if (index >= geometry.limit) {
-            status[geometry.fault] = 1;
-            status[geometry.fault + 1] = index;
-        }
+        Quad given = load_element(INDICES, row_start(INDICES, row));
+        uint index = given.low.x + (given.high.x & geometry.wrap);
+        if (given.high.x != quad(given.low).high.x) index = ~0u;
+        if (index >= geometry.limit) report(geometry.fault, given);
         if (index - geometry.first_served >= geometry.served) return;
         int moved = int(index - geometry.first_served) * geometry.index_stride;
         source_start += GATHERS ? moved : 0;
@@ -59,7 +60,7 @@ void work(uint item) {
     Run run = load_from_row(SOURCE, source_start, position);
     if (PADDED) {
         bvec4 row_covered = bvec4(covered(row, 0, ROW_RANK));
-        Quad fill = quad(uvec4(geometry.fill));
+        Quad fill = Quad(uvec4(geometry.fill[0]), uvec4(geometry.fill[1]));
         UNROLLED(q, QUADS) {
             bvec4 inside;
             UNROLLED(i, 4) inside[i] = covered(uint(position + int(q * 4 + i)), ROW_RANK, RANK);

@@ -1,5 +1,6 @@
 // Every scalar operation, written once. Lowering reads the opcodes from this file.
 #include "functions.glsl"
+#include "wide.glsl"
 
 // Those that can reduce a sequence. `_NUMBER` forms ignore a NaN, and the others propagate it.
 const uint OP_FLOAT_ADD = 1;
@@ -13,49 +14,60 @@ const uint OP_INT_MAX = 8;
 const uint OP_INT_MIN = 9;
 const uint OP_WIDE_ADD = 10;
 const uint OP_WIDE_MAX = 11;
+const uint OP_WIDE_MIN = 12;
+const uint OP_WIDE_MUL = 13;
+const uint OP_INT_MUL = 14;
 
-const uint OP_FLOAT_SUB = 12;
-const uint OP_FLOAT_DIV = 13;
-const uint OP_FLOAT_EQUAL = 14;
-const uint OP_FLOAT_GREATER = 15;
-const uint OP_FLOAT_GREATER_EQUAL = 16;
-const uint OP_INT_SUB = 17;
-const uint OP_INT_MUL = 18;
-const uint OP_INT_DIV = 19;
-const uint OP_INT_EQUAL = 20;
-const uint OP_INT_GREATER = 21;
-const uint OP_INT_GREATER_EQUAL = 22;
-const uint OP_AND = 23;
-const uint OP_OR = 24;
-const uint OP_XOR = 25;
-const uint OP_SHIFT_LEFT = 26;
-const uint OP_SHIFT_RIGHT = 27;
-const uint OP_SHIFT_RIGHT_SIGNED = 28;
-const uint OP_CLZ = 29;
-const uint OP_SELECT = 30;
-const uint OP_SCALE = 31;
-const uint OP_SCALE_DOUBLE_ROUND = 32;
-const uint OP_TO_INT = 33;
-const uint OP_TO_FLOAT = 34;
-const uint OP_TO_FLOAT_ODD = 35;
-const uint OP_CEIL = 36;
-const uint OP_FLOOR = 37;
-const uint OP_RECIPROCAL = 38;
-const uint OP_RSQRT = 39;
-const uint OP_EXP = 40;
-const uint OP_LOG = 41;
-const uint OP_POW = 42;
-const uint OP_SIN = 43;
-const uint OP_COS = 44;
-const uint OP_TANH = 45;
-const uint OP_SIGMOID = 46;
-const uint OP_ERF = 47;
-const uint OP_SCALE_WIDE = 48;
-
-Quad wide_add(Quad a, Quad b) {
-    uvec4 low = a.low + b.low;
-    return Quad(low, a.high + b.high + uvec4(lessThan(low, a.low)));
-}
+const uint OP_FLOAT_SUB = 15;
+const uint OP_FLOAT_DIV = 16;
+const uint OP_FLOAT_EQUAL = 17;
+const uint OP_FLOAT_GREATER = 18;
+const uint OP_FLOAT_GREATER_EQUAL = 19;
+const uint OP_INT_SUB = 20;
+const uint OP_INT_DIV = 21;
+const uint OP_INT_EQUAL = 22;
+const uint OP_INT_GREATER = 23;
+const uint OP_INT_GREATER_EQUAL = 24;
+const uint OP_AND = 25;
+const uint OP_OR = 26;
+const uint OP_XOR = 27;
+const uint OP_SHIFT_LEFT = 28;
+const uint OP_SHIFT_RIGHT = 29;
+const uint OP_SHIFT_RIGHT_SIGNED = 30;
+const uint OP_CLZ = 31;
+const uint OP_SELECT = 32;
+const uint OP_SCALE = 33;
+const uint OP_SCALE_DOUBLE_ROUND = 34;
+const uint OP_TO_INT = 35;
+const uint OP_TO_FLOAT = 36;
+const uint OP_TO_FLOAT_ODD = 37;
+const uint OP_CEIL = 38;
+const uint OP_FLOOR = 39;
+const uint OP_RECIPROCAL = 40;
+const uint OP_RSQRT = 41;
+const uint OP_EXP = 42;
+const uint OP_LOG = 43;
+const uint OP_POW = 44;
+const uint OP_SIN = 45;
+const uint OP_COS = 46;
+const uint OP_TANH = 47;
+const uint OP_SIGMOID = 48;
+const uint OP_ERF = 49;
+const uint OP_SCALE_WIDE = 50;
+const uint OP_SQRT = 51;
+const uint OP_ROUND_EVEN = 52;
+const uint OP_ATAN = 53;
+const uint OP_FLOAT_REMAINDER = 54;
+const uint OP_TRUNCATE = 55;
+const uint OP_WIDE_SUB = 56;
+const uint OP_WIDE_DIV = 57;
+const uint OP_WIDE_DIV_UNSIGNED = 58;
+const uint OP_WIDE_EQUAL = 59;
+const uint OP_WIDE_GREATER = 60;
+const uint OP_WIDE_SHIFT_LEFT = 61;
+const uint OP_WIDE_SHIFT_RIGHT = 62;
+const uint OP_WIDE_TO_FLOAT = 63;
+const uint OP_WIDE_TO_FLOAT_UNSIGNED = 64;
 
 // `a` where it wins or is the NaN that is wanted, else `b`. A comparison with a NaN is false.
 Quad float_extreme(Quad a, Quad b, bvec4 a_wins, bool propagate) {
@@ -74,8 +86,10 @@ Quad combine(uint opcode, Quad a, Quad b) {
     case OP_INT_ADD: return quad(a.low + b.low);
     case OP_INT_MAX: return quad(max(ivec4(a.low), ivec4(b.low)));
     case OP_INT_MIN: return quad(min(ivec4(a.low), ivec4(b.low)));
+    case OP_INT_MUL: return quad(a.low * b.low);
     case OP_WIDE_ADD: return wide_add(a, b);
-    default: return choose(mix(greaterThan(ivec4(a.high), ivec4(b.high)), greaterThan(a.low, b.low), equal(a.high, b.high)), a, b);
+    case OP_WIDE_MUL: return wide_multiply(a, b);
+    default: return choose(equal(wide_greater(a, b), bvec4(opcode == OP_WIDE_MAX)), a, b);
     }
 }
 
@@ -123,9 +137,10 @@ vec4 to_float_odd(ivec4 n) {
 }
 
 // A bit for each opcode that the program has. It lets the compiler drop the others before it unrolls the steps.
-layout(constant_id = 44) const uint OPCODES_LOW = ~0u;
-layout(constant_id = 45) const uint OPCODES_HIGH = ~0u;
-#define BIT_OF(opcode) ((opcode < 32 ? OPCODES_LOW : OPCODES_HIGH) >> opcode % 32 & 1)
+layout(constant_id = 44) const uint OPCODES_0 = ~0u;
+layout(constant_id = 45) const uint OPCODES_1 = ~0u;
+layout(constant_id = 47) const uint OPCODES_2 = ~0u;
+#define BIT_OF(opcode) ((opcode < 32 ? OPCODES_0 : opcode < 64 ? OPCODES_1 : OPCODES_2) >> opcode % 32 & 1)
 #define USES(opcode) (BIT_OF(opcode) != 0)
 #define CASE(opcode, result) case opcode: if (USES(opcode)) return result; break;
 
@@ -143,14 +158,13 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     CASE(OP_FLOAT_GREATER, quad(greaterThan(x, y)))
     CASE(OP_FLOAT_GREATER_EQUAL, quad(greaterThanEqual(x, y)))
     CASE(OP_INT_SUB, quad(i - j))
-    CASE(OP_INT_MUL, quad(i * j))
     CASE(OP_INT_DIV, quad(i / mix(j, ivec4(1), equal(j, ivec4(0)))))
     CASE(OP_INT_EQUAL, quad(equal(i, j)))
     CASE(OP_INT_GREATER, quad(greaterThan(i, j)))
     CASE(OP_INT_GREATER_EQUAL, quad(greaterThanEqual(i, j)))
-    CASE(OP_AND, quad(i & j))
-    CASE(OP_OR, quad(i | j))
-    CASE(OP_XOR, quad(i ^ j))
+    CASE(OP_AND, Quad(a.low & b.low, a.high & b.high))
+    CASE(OP_OR, Quad(a.low | b.low, a.high | b.high))
+    CASE(OP_XOR, Quad(a.low ^ b.low, a.high ^ b.high))
     CASE(OP_SHIFT_LEFT, quad(i << (j & 31)))
     CASE(OP_SHIFT_RIGHT, quad(a.low >> (j & 31)))
     CASE(OP_SHIFT_RIGHT_SIGNED, quad(i >> (j & 31)))
@@ -176,6 +190,20 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     CASE(OP_TANH, quad(hyperbolic_tangent(x)))
     CASE(OP_SIGMOID, quad(sigmoid(x)))
     CASE(OP_ERF, quad(error_function(x)))
+    CASE(OP_SQRT, quad(sqrt(x)))
+    CASE(OP_ROUND_EVEN, quad(with_sign(roundEven(x), x)))
+    CASE(OP_ATAN, quad(arc_tangent(x)))
+    CASE(OP_FLOAT_REMAINDER, quad(float_remainder(x, y)))
+    CASE(OP_TRUNCATE, truncated(a.low))
+    CASE(OP_WIDE_SUB, wide_subtract(a, b))
+    CASE(OP_WIDE_DIV, negated_where(a.high ^ b.high, wide_divide(negated_where(a.high, a), negated_where(b.high, b))))
+    CASE(OP_WIDE_DIV_UNSIGNED, wide_divide(a, b))
+    CASE(OP_WIDE_EQUAL, quad(equal(a.low ^ b.low | a.high ^ b.high, uvec4(0))))
+    CASE(OP_WIDE_GREATER, quad(wide_greater(a, b)))
+    CASE(OP_WIDE_SHIFT_LEFT, wide_shift_left(a, b.low))
+    CASE(OP_WIDE_SHIFT_RIGHT, wide_shift_right(a, b.low))
+    CASE(OP_WIDE_TO_FLOAT, quad(BITS(wide_to_float(negated_where(a.high, a))) | a.high & SIGN))
+    CASE(OP_WIDE_TO_FLOAT_UNSIGNED, quad(wide_to_float(a)))
     }
     return combine(opcode, a, b);
 }

@@ -106,3 +106,28 @@ vec4 error_function(vec4 x) {
     vec4 far = 1.0 - exponential((q * u - 2.63896682) * u - 1.84960552);  // the exponent is log(erfc(a))
     return keeping_nan(with_sign(mix(far, near, lessThan(a, vec4(1))), x), x);
 }
+
+// The argument is brought within tan(pi / 8), and then its angle is halved, which leaves the series five terms.
+vec4 arc_tangent(vec4 x) {
+    vec4 a = abs(x);
+    bvec4 far = greaterThan(a, vec4(2.41421356)), middle = greaterThan(a, vec4(0.41421356));
+    vec4 r = mix(mix(a, (a - 1.0) / (a + 1.0), middle), -1.0 / a, far);
+    vec4 halved = r * (2.0 / (1.0 + sqrt(1.0 + r * r))), z = 0.25 * halved * halved;
+    vec4 angle = halved + halved * z * (((z / 9.0 - 1.0 / 7.0) * z + 0.2) * z - 1.0 / 3.0);
+    return with_sign(angle + mix(mix(vec4(0), vec4(0.785398163), middle), vec4(1.57079633), far), x);
+}
+
+// C's fmod, which is exact: the mantissas are divided as integers, eight bits of the exponents' gap at a time.
+vec4 float_remainder(vec4 x, vec4 y) {
+    uvec4 a = BITS(x) & ~SIGN, b = BITS(y) & ~SIGN, a_exponent = max(a >> 23, 1), b_exponent = max(b >> 23, 1);
+    uvec4 divisor = max(b - (b_exponent - 1 << 23), 1), rest = a - (a_exponent - 1 << 23), gap = a_exponent - b_exponent;
+    UNROLLED(round, 32) {
+        rest = (rest << min(gap, 8)) % divisor;
+        gap -= min(gap, 8);
+    }
+    ivec4 exponent = ivec4(b_exponent) - 150;
+    precise vec4 magnitude = vec4(ivec4(rest)) * power_of_two(exponent >> 1) * power_of_two(exponent + 1 >> 1);
+    vec4 result = mix(with_sign(magnitude, x), x, lessThan(a, b));
+    bvec4 undefined = bvec4(uvec4(greaterThanEqual(a, uvec4(INFINITE))) | uvec4(greaterThanEqual(b - 1, uvec4(INFINITE))));
+    return mix(result, F(uvec4(NOT_A_NUMBER)), undefined);
+}

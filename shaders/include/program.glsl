@@ -5,9 +5,9 @@
 // result, then the sources, then the immediates, then one for the result of each step.
 #include "arithmetic.glsl"
 
-const uint OP_TOTAL = 61;   // totals[b], which rows.comp works out from a
-const uint OP_ROUND = 62;   // rounds a to the type whose code is in place of b
-const uint OP_LOOKUP = 63;  // element a of the source TABLE
+const uint OP_TOTAL = 93;   // totals[b], which rows.comp works out from a
+const uint OP_ROUND = 94;   // rounds a to the type whose code is in place of b
+const uint OP_LOOKUP = 95;  // element a of the source TABLE
 
 const uint MAX_STEPS = 24;
 const uint MAX_TOTALS = 3;
@@ -49,7 +49,7 @@ Run evaluated(uint row, int position, Run own, uint wanted) {
             uvec4 fields = uvec4(step_at(number)) >> LANE * 8 & 0xFF;
             Quad a = registers[fields.y], result;
             if (USES(OP_ROUND) && fields.x == OP_ROUND) {
-                result = quad(decode(fields.z, encode(fields.z, a.low)));
+                result = extended(fields.z, decode(fields.z, encode(fields.z, a.low)));
             } else if (USES(OP_TOTAL) && fields.x == OP_TOTAL) {
                 result = totals[fields.z];
             } else if (USES(OP_LOOKUP) && fields.x == OP_LOOKUP) {

@@ -136,7 +136,7 @@ Run run_of(Quad each) {
 const ivec4 LANE = ivec4(0, 1, 2, 3);
 
 Quad decoded(uint source, Quad bits) {
-    return SIZE_OF(form(source)) == 8 ? bits : quad(decode(TYPE_OF(form(source)), bits.low));
+    return SIZE_OF(form(source)) == 8 ? bits : extended(TYPE_OF(form(source)), decode(TYPE_OF(form(source)), bits.low));
 }
 
 Quad load_elements(uint source, ivec4 indices) {

@@ -12,6 +12,8 @@ const uint TYPE_INT32 = 0x24;
 const uint TYPE_INT64 = 0x28;
 const uint TYPE_UINT8 = 0x31;
 const uint TYPE_UINT16 = 0x32;
+const uint TYPE_UINT32 = 0x34;
+const uint TYPE_UINT64 = 0x38;
 const uint TYPE_FLOAT8_E4M3FN = 0x41;
 const uint TYPE_FLOAT8_E5M2 = 0x51;
 const uint TYPE_FLOAT16 = 0x52;
@@ -42,6 +44,10 @@ Quad quad(vec4 floats) {
 
 Quad quad(bvec4 truths) {
     return quad(uvec4(truths));
+}
+
+Quad extended(uint type, uvec4 bits) {
+    return type == TYPE_UINT32 ? Quad(bits, uvec4(0)) : quad(bits);
 }
 
 Quad choose(bvec4 condition, Quad when_true, Quad when_false) {
@@ -117,6 +123,7 @@ uvec4 decode(uint type, uvec4 bits) {
 // Floats round to nearest even, and integers wrap.
 uvec4 encode(uint type, uvec4 value) {
     switch (type) {
+    case TYPE_INT4: return value & 0xF;
     case TYPE_INT8:
     case TYPE_UINT8: return value & 0xFF;
     case TYPE_INT16:

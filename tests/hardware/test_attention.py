@@ -60,8 +60,16 @@ def test_small_budgets(device, limits, budget):
     check(device, replace(limits, **budget), operands, options, gradients=False)
 
 
+@pytest.mark.large
+def test_a_shard_as_long_as_the_loop_budget_allows(device, limits):
+    q, k = np.zeros((1, 1, 256, 8), np.float32), np.zeros((1, 1, 110_000, 8), np.float32)
+    v = np.linspace(0, 2, k.size, dtype=np.float32).reshape(k.shape)
+    (out,) = run(device, limits, "ATTENTION", {"q": q, "k": k, "v": v}, 1)
+    np.testing.assert_allclose(out, 1, rtol=1e-3)
+
+
 def test_backward_in_many_chunks(device, limits, monkeypatch):
-    monkeypatch.setattr(backward, "_CHUNK_SCORES", {"cpu": 1, "gpu": 1})
+    monkeypatch.setattr(backward, "_CHUNK_SCORES", {"cpu": 512, "gpu": 512})
     monkeypatch.setattr(backward, "_LEAST_ROWS", 32)
     operands = {"q": normal(0, 2, 4, 48, 16), "k": normal(1, 2, 2, 32, 16), "v": normal(2, 2, 2, 32, 16)}
     check(device, limits, operands, {"bias": normal(3, 4, 1, 32), "causal": "bottom_right"})

@@ -96,7 +96,7 @@ def test_shared_weights_are_packed_once():
     builder = vkaccel.GraphBuilder()
     weights, x = builder.constant(np.ones((1, 64, 64))), builder.input("x", (1, 64, 64))
     plan = lower(prepare(builder.build(builder.matmul(builder.matmul(x, weights), weights))), DeviceLimits())
-    assert [values.size for values in plan.constants.values()] == [64 * 64]
+    assert [make().size for make in plan.constants.values()] == [64 * 64]
 
 
 def copies(lengths, sources):

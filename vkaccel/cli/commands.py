@@ -15,6 +15,7 @@ import typer
 
 import vkaccel
 from vkaccel.cli import arrays
+from vkaccel.cli.models import graph_and_inputs
 from vkaccel.cli.report import (
     described,
     dispatch_cells,
@@ -29,13 +30,12 @@ from vkaccel.diagnostics import profile as profiling
 from vkaccel.diagnostics.selftest import selftest as run_selftest
 from vkaccel.diagnostics.timing import duration, time_calls
 from vkaccel.files import replacing
-from vkaccel.formats import read_model
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.dtypes import Array
 from vkaccel.lowering import admit, lower
 from vkaccel.lowering.limits import TYPICAL_GPU
 from vkaccel.lowering.plan import Plan
-from vkaccel.passes import optimize, prepare
+from vkaccel.passes import optimize
 from vkaccel.passes.folding import stand_ins
 from vkaccel.runtime.load import planned
 
@@ -47,7 +47,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tosa file.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .tosa file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Selector = Annotated[str | None, typer.Option("--device", help="An index, part of a name, or a UUID.")]
 Inputs = Annotated[
@@ -55,6 +55,9 @@ Inputs = Annotated[
 ]
 Constants = Annotated[
     list[str] | None, typer.Option("--constant", metavar="NAME=FILE.npy", help="An input to treat as a constant.")
+]
+Dims = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="A symbolic dimension's size. The default is 1.")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Sum in a fixed order, so that devices agree bit for bit.")]
 Memory = Annotated[
@@ -95,13 +98,14 @@ def devices(as_json: Json = False) -> None:
 @app.command()
 def inspect(
     model: Model,
+    inputs: Inputs = None,
     constants: Constants = None,
+    dims: Dims = None,
     device: Annotated[str | None, typer.Option(help="Plan for this device, and not for a typical GPU.")] = None,
     as_json: Json = False,
 ) -> None:
     """Describe a model and its plan, or say why it cannot run. Needs no Vulkan."""
-    graph = read_model(model)
-    graph = prepare(graph, arrays.read_named(constants or [], graph.inputs))
+    graph, _ = graph_and_inputs(model, inputs, constants, dims, make_up=True)
     operators = dict(Counter(operator.kind for operator in graph.all_operators()).most_common())
     constant_bytes = sum(values.nbytes for values in graph.constants.values())
     limits = TYPICAL_GPU if device is None else vkaccel.Device(device).limits
@@ -147,8 +151,9 @@ def run(
 ) -> None:
     """Run a model once."""
     output = output and _destination(output, model)
-    program, _ = _load(model, constants, device, strict)
-    results = _runner(program, arrays.read_named(inputs or [], program.inputs), memory, timeout)()
+    graph, given = graph_and_inputs(model, inputs, constants, None, make_up=False)
+    program, _ = _load(graph, device, strict)
+    results = _runner(program, given, memory, timeout)()
     results = {name: np.asarray(values) for name, values in results.items()}
     if output is not None:
         arrays.write_npz(output, results)
@@ -166,6 +171,7 @@ def bench(
     model: Model,
     inputs: Inputs = None,
     constants: Constants = None,
+    dims: Dims = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to repeat the run.")] = 2.0,
     device: Selector = None,
     strict: Strict = False,
@@ -176,9 +182,9 @@ def bench(
 ) -> None:
     """Time a model, from arrays in to arrays out. Inputs that are not given are random."""
     trace, start = trace and _destination(trace, model), perf_counter()
-    program, plan = _load(model, constants, device, strict)
-    load_seconds = perf_counter() - start
-    given, random = arrays.read_named(inputs or [], program.inputs), np.random.default_rng(0)
+    graph, given = graph_and_inputs(model, inputs, constants, dims, make_up=True)
+    program, plan = _load(graph, device, strict)
+    load_seconds, random = perf_counter() - start, np.random.default_rng(0)
     made_up = {spec.name: arrays.made_up(spec, random) for spec in program.inputs if spec.name not in given}
     call = _runner(program, given | made_up, memory)
     start = perf_counter()
@@ -223,10 +229,8 @@ def selftest(device: Selector = None, as_json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _load(model: Path, constants: list[str] | None, device: str | None, strict: bool) -> tuple[vkaccel.Program, Plan]:
+def _load(graph: vkaccel.Graph, device: str | None, strict: bool) -> tuple[vkaccel.Program, Plan]:
     with loading_progress() as progress:
-        graph = read_model(model)
-        graph = prepare(graph, arrays.read_named(constants or [], graph.inputs))
         opened, plan = planned(graph, device, strict)
         return vkaccel.Program(opened, plan, progress), plan
 

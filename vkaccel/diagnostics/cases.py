@@ -50,8 +50,8 @@ def cases() -> Iterator[Case]:
     yield _case("RFFT2D", [x[None, :64, :128]], np.fft.rfft2(wide[None, :64, :128]).real, 1e-5)
 
     yield _softmax(x)
-    q, k, v = (random.standard_normal(shape, FP32) for shape in ((1, 2, 5, 40), (1, 1, 1100, 40), (1, 1, 1100, 24)))
-    yield _case("ATTENTION", [q, k, v], attention_weights(q, k, 0.25)[0] @ for_each_head(v, q), 1e-5, scale=0.25)
+    q, keys, v = (random.standard_normal(shape, FP32) for shape in ((1, 2, 5, 40), (1, 1, 1100, 40), (1, 1, 1100, 24)))
+    yield _case("ATTENTION", [q, keys, v], attention_weights(q, keys, 0.25)[0] @ for_each_head(v, q), 1e-5, scale=0.25)
 
     image, weights = random.integers(-9, 9, (2, 13, 17, 6), INT8), random.integers(-9, 9, (20, 3, 3, 6), INT8)
     framed = np.pad(image.astype(np.int32), [(0, 0), (1, 1), (1, 1), (0, 0)])

@@ -1,13 +1,14 @@
 """Turns what callers pass into arrays of a wanted dtype and shape, or says why it cannot."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vkaccel.errors import InputError
 from vkaccel.graph.dtypes import ALL, FLOATS, FP32, REALS, Array, DType, Shape
+from vkaccel.graph.ir import ANY_AXES
 
 
 def as_shape(shape: Iterable[int] | int) -> Shape:
@@ -62,8 +63,15 @@ def as_reals(value: Any, what: str) -> Array:
     return converted(array, native if native in REALS else FP32, what)
 
 
+def fits(shape: Shape, declared: Sequence[int | str]) -> bool:
+    if shape == declared or declared == ANY_AXES:
+        return True
+    pairs = zip(shape, declared, strict=True)
+    return len(shape) == len(declared) and all(size == wanted or isinstance(wanted, str) for size, wanted in pairs)
+
+
 def conformed(value: Any, shape: Shape, dtype: DType, what: str) -> Array:
     array = converted(value, dtype, what)
-    if array.shape != shape:
+    if not fits(array.shape, shape):
         raise InputError(f"{what} has shape {list(array.shape)}; pass shape {list(shape)}")
     return array

@@ -13,7 +13,7 @@ from vkaccel.graph import dtypes
 from vkaccel.graph.arrays import as_array, as_reals, as_shape, converted
 from vkaccel.graph.dtypes import Array, DType, Shape
 from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
-from vkaccel.graph.rules import RULES, possible_results
+from vkaccel.graph.rules import PUBLIC_RULES, possible_results
 from vkaccel.graph.signatures import Role, Rule, Typing, as_attribute, dtype_of, matching_typings
 from vkaccel.graph.validate import check_tensor, validate
 
@@ -67,9 +67,9 @@ class GraphBuilder:
         Operands go by position or by role, and values in place of one become a constant. Attributes go by name.
         `dtype` is the result's, where the operands leave a choice. `name` is the result's, or a sequence for several.
         """
-        if not isinstance(kind, str) or kind not in RULES:
-            raise InputError(f"there is no operator {kind!r}; choose from {', '.join(sorted(RULES))}")
-        rule = RULES[kind]
+        if not isinstance(kind, str) or kind not in PUBLIC_RULES:
+            raise InputError(f"there is no operator {kind!r}; choose from {', '.join(sorted(PUBLIC_RULES))}")
+        rule = PUBLIC_RULES[kind]
         given = _by_role(kind, rule, operands, options)
         attributes = {key: options.pop(key, default) for key, default in rule.attributes.items()}
         if options:
@@ -94,12 +94,12 @@ class GraphBuilder:
         return results[0] if len(rule.results) == 1 else results
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        if method.islower() and method.upper() in RULES:
+        if method.islower() and method.upper() in PUBLIC_RULES:
             return partial(self.operator, method.upper())
         raise AttributeError(f"GraphBuilder has no method {method!r}", name=method, obj=self)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *map(str.lower, RULES)})
+        return sorted({*super().__dir__(), *map(str.lower, PUBLIC_RULES)})
 
     def build(self, *outputs: TensorSpec) -> Graph:
         tensors, constants, variables = dict(self._tensors), dict(self._constants), dict(self._variables)

@@ -1,6 +1,7 @@
 """A graph that vkaccel itself is writing. Unlike GraphBuilder, it is not held to TOSA's types and sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,16 +21,27 @@ class Draft:
         self.constants = dict(graph.constants if graph else {})
         self.operators: list[Operator] = []
         self.stem = "value"  # of the names that it makes up
+        self._declared: dict[Hashable, TensorSpec] = {}  # the constants
 
     def declare(self, shape: Shape, dtype: DType, name: str | None = None) -> TensorSpec:
         spec = TensorSpec(name or unused_name(self.stem, self.tensors, len(self.tensors)), shape, dtype)
         self.tensors[spec.name] = spec
         return spec
 
-    def constant(self, values: Array, name: str | None = None) -> TensorSpec:
-        spec = self.declare(values.shape, values.dtype, name)
-        self.constants[spec.name] = values
-        return spec
+    def constant(self, values: Array) -> TensorSpec:
+        key = (values.dtype, values.shape, values.tobytes()) if values.nbytes <= 128 else id(values)
+        if key not in self._declared:
+            spec = self._declared[key] = self.declare(values.shape, values.dtype)
+            self.constants[spec.name] = values
+        return self._declared[key]
+
+    def add(
+        self, kind: str, operands: Sequence[TensorSpec], shape: Shape, dtype: DType, **attributes: Any
+    ) -> TensorSpec:
+        """An operator with one result, which the caller has worked out."""
+        result, inputs = self.declare(shape, dtype), tuple(spec.name for spec in operands)
+        self.operators.append(Operator(kind, inputs, (result.name,), {**RULES[kind].attributes, **attributes}))
+        return result
 
     def apply_all(
         self,
@@ -71,6 +83,22 @@ class Draft:
             groups = (parts[first : first + MAX_TENSOR_LIST] for first in range(0, len(parts), MAX_TENSOR_LIST))
             parts = [self.apply("CONCAT", *group, axis=axis) for group in groups]
         return parts[0]
+
+    @contextmanager
+    def subgraph(self) -> Iterator[Callable[[Sequence[TensorSpec]], Graph]]:
+        """Operators go to a subgraph meanwhile. The function that it yields makes that, given its outputs."""
+
+        def finish(outputs: Sequence[TensorSpec]) -> Graph:
+            written = {name for operator in self.operators for name in operator.outputs}
+            read = (*(name for operator in self.operators for name in operator.reads), *(x.name for x in outputs))
+            captures = tuple(name for name in dict.fromkeys(read) if name not in written)
+            return Graph(self.tensors, {}, tuple(self.operators), (), tuple(outputs), captures=captures)
+
+        outer, self.operators = self.operators, []
+        try:
+            yield finish
+        finally:
+            self.operators = outer
 
     def graph(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Graph:
         return Graph(self.tensors, self.constants, tuple(self.operators), tuple(inputs), tuple(outputs))

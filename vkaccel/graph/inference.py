@@ -149,7 +149,7 @@ def _zero_points(call: Call) -> None:
         spec = call.operand(role)
         for value in call.known(role, 1):
             call.require(
-                value == 0 or spec.dtype == t.INT8,
+                value == 0 or spec.dtype == t.INT8 or spec.dtype.kind == "u",
                 f"zero-point {spec.name!r} is {value}, but must be 0 for {spec.dtype}",
             )
 
@@ -238,6 +238,18 @@ def slice_(call: Call) -> Shape:
     inside = all(0 <= start < start + size <= end for start, size, end in zip(starts, sizes, same(call), strict=True))
     call.require(inside, f"start {starts} and size {sizes} must select a part of {call.operands[0]}")
     return tuple(sizes)
+
+
+def strided_slice(call: Call) -> Shape:
+    return tuple(map(len, call["box"]))
+
+
+def bitcast(call: Call) -> Shape:
+    return same(call)
+
+
+def top_k(call: Call) -> Shape:
+    return call.shape("input", 2)[0], call["k"]
 
 
 def tile(call: Call) -> Shape:

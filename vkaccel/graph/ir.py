@@ -9,10 +9,19 @@ from typing import Any, NamedTuple
 
 from vkaccel.graph.dtypes import Array, DType, Shape
 
+ANY_AXES = ("...",)  # the shape of an ONNX tensor whose rank is not declared
+
+
+class NeedsValues(Exception):
+    """A model's Graph depends on the values of these inputs, and not only on their shapes."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+
 
 class TensorSpec(NamedTuple):
     name: str
-    shape: Shape
+    shape: Shape  # in the specs of a Program with symbolic dimensions, each has its name here
     dtype: DType
 
     @property

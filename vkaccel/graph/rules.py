@@ -109,7 +109,7 @@ def _all(kinds: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(kinds.split(), rule)
 
 
-RULES: dict[str, Rule] = {
+PUBLIC_RULES: dict[str, Rule] = {
     "ARGMAX": Rule("input:T -> int32", _POOLED, infer.argmax, _AXIS | _NAN_MODE),
     "AVG_POOL2D": Rule(
         "input:T input_zp:T!=0 output_zp:T!=0 -> T", _AVERAGED, infer.pool, _POOLING | {"acc_type": None}
@@ -204,6 +204,18 @@ RULES: dict[str, Rule] = {
         faults=2,
         custom=True,
     ),
+}
+# What ONNX needs besides. Only its importer writes these, and it gives any operator any type that makes sense.
+RULES = PUBLIC_RULES | {
+    **_all("ATAN ROUND SQRT", _unary()),
+    **_all("DIV REMAINDER", _binary()),  # integers divide toward zero
+    "CONVERT": _unary(),  # a cast as in C
+    "BITCAST": Rule("input1:T -> R", [], infer.bitcast),
+    "STRIDED_SLICE": Rule("input1:T -> T", [], infer.strided_slice, {"box": REQUIRED}),
+    # As GATHER and SCATTER, with int64 indices too, and negative ones counting from the end.
+    "TAKE": Rule("values:T indices:any -> T", [], infer.gather, faults=1),
+    "PUT": Rule("values:T indices:any input:T -> T", [], infer.scatter, faults=1),
+    "TOPK": Rule("input:T -> int32", [], infer.top_k, {"k": REQUIRED, "largest": True}),  # the positions, by row
 }
 
 

@@ -1,13 +1,14 @@
 """The form of an operator's rule, and how one use of the operator is matched against it."""
 
 import math
-import numbers
 import operator as builtin
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
 from vkaccel.graph import dtypes as t
@@ -175,11 +176,11 @@ def as_attribute(kind: str, name: str, value: Any, element: DType) -> Any:
                 return builtin.index(value)
             case "integers":
                 return tuple(map(builtin.index, value))
-            case "number" if isinstance(value, numbers.Real) and math.isfinite(converted(value, t.FP32, name).item()):
-                return float(value)
+            case "number" if math.isfinite(converted(value, t.FP32, name).item()):
+                return float(np.asarray(value).item())
             case "flag" if value in (False, True):
                 return bool(value)
-            case "choice" if value in CHOICES[name]:
+            case "choice" if isinstance(value, str) and value in CHOICES[name]:
                 return value
             case "dtype":
                 return t.as_dtype(value)

@@ -23,10 +23,11 @@ from vkaccel.lowering.fused import lower_fused
 from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.matmul import lower_matmul
 from vkaccel.lowering.plan import Plan, Stage, Storage
-from vkaccel.lowering.planner import Node, Planner
+from vkaccel.lowering.planner import Family, Node, Planner
 from vkaccel.lowering.reduction import lower_argmax, lower_reduction
 from vkaccel.lowering.resize import lower_resize
 from vkaccel.lowering.schedule import schedule
+from vkaccel.lowering.sort import lower_top_k
 from vkaccel.lowering.views import View
 from vkaccel.lowering.window import lower_avg_pool, lower_depthwise, lower_max_pool
 from vkaccel.passes.fusion import taken_apart
@@ -38,6 +39,7 @@ LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
     "ATTENTION": lower_attention,
     "ATTENTION_BACKWARD": lower_attention_backward,
     "AVG_POOL2D": lower_avg_pool,
+    "BITCAST": layout.bitcast,
     "CONCAT": layout.concat,
     "CONV2D": lower_convolution,
     "CONV3D": lower_convolution,
@@ -50,13 +52,17 @@ LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
     "MERGE_ATTENTION": lower_merge,
     "PAD": layout.pad,
     "PAGED_ATTENTION": lower_paged_attention,
+    "PUT": layout.scatter,
     "RESHAPE": layout.reshape,
     "RESIZE": lower_resize,
     "REVERSE": layout.reverse,
     "RFFT2D": lower_fft,
     "SCATTER": layout.scatter,
     "SLICE": layout.slice_,
+    "STRIDED_SLICE": layout.strided_slice,
+    "TAKE": layout.gather,
     "TILE": layout.tile,
+    "TOPK": lower_top_k,
     "TRANSPOSE": layout.transpose,
     "TRANSPOSE_CONV2D": lower_transpose_convolution,
     "VARIABLE_READ": control.variable_read,
@@ -94,9 +100,10 @@ def _require_constants(graph: Graph, outer: Mapping[str, Array]) -> None:
             _require_constants(inner, constants)
 
 
-def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
-    """`graph` must have been through `passes.prepare` and `admit`."""
-    planner = Planner(limits, strict, sum(RULES[op.kind].faults for op in graph.all_operators() if op.kind in RULES))
+def lower(graph: Graph, limits: DeviceLimits, strict: bool = False, family: Family | None = None) -> Plan:
+    """`graph` must have been through `passes.prepare` and `admit`, or have come from the ONNX importer."""
+    most_faults = sum(RULES[operator.kind].faults for operator in graph.all_operators() if operator.kind in RULES)
+    planner = Planner(limits, strict, most_faults, family)
     planner.variables = {
         name: (planner.scratch(name, array.shape, array.dtype), array) for name, array in graph.variables.items()
     }
@@ -105,7 +112,9 @@ def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
     taken = {view.storage for view in inputs}
     for spec, view in zip(graph.outputs, _inline(planner, graph, inputs, {}), strict=True):
         # An output needs memory of its own, which some dispatch fills.
-        if not view.fills_storage or view.storage in taken or planner.is_constant(view):
+        if not view.size:
+            view = planner.scratch(*spec)
+        elif not view.fills_storage or view.storage in taken or planner.is_constant(view):
             view = copied(planner, view)
         taken.add(outputs.setdefault(spec, view.storage))
     return assemble(planner, {spec: view.storage for spec, view in zip(graph.inputs, inputs, strict=True)}, outputs)
@@ -114,8 +123,10 @@ def lower(graph: Graph, limits: DeviceLimits, strict: bool = False) -> Plan:
 def _inline(planner: Planner, graph: Graph, inputs: Sequence[View], outer: Mapping[str, View]) -> list[View]:
     views = {name: outer[name] for name in graph.captures}
     views |= {spec.name: view for spec, view in zip(graph.inputs, inputs, strict=True)}
-    views |= {name: planner.constant(name, values) for name, values in graph.constants.items()}
     planner.needed.update([spec.name for spec in graph.outputs], *(operator.reads for operator in graph.operators))
+    views |= {
+        name: planner.constant(name, values) for name, values in graph.constants.items() if name in planner.needed
+    }
     for operator in graph.operators:
         _lower_operator(planner, graph, operator, views)
     return [views[spec.name] for spec in graph.outputs]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vkaccel.graph.dtypes import INT32, INT48, UINT8, UINT16, Shape
+from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.launch import Launch, Operand, divisor
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Window, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Planner
@@ -33,9 +34,8 @@ def dense(planner: Planner, view: View) -> View:
     """The view itself if its elements lie in order, and otherwise a copy."""
     if view.dense:
         return view
-    name = view.storage.spec.name
     if planner.is_constant(view):
-        return planner.derived(view, name, lambda: planner.values(view))
+        return planner.derived(view, TensorSpec(view.storage.spec.name, view.shape, view.dtype), planner.reader(view))
     return copied(planner, view)
 
 
@@ -61,15 +61,14 @@ def padded(planner: Planner, view: View, widths: Sequence[tuple[int, int]], fill
         return view
     name, source = view.storage.spec.name, as_bits(view)
     bits = int(np.array(fill, view.dtype).view(source.dtype))
-    if planner.is_constant(view):
-        key = (view, tuple(widths), bits)
-        return planner.derived(
-            key, name, lambda: np.pad(planner.values(source), widths, constant_values=bits).view(view.dtype)
-        )
-
     spread = source.part(
         [range(-before, size + after) for size, (before, after) in zip(view.shape, widths, strict=True)]
     )
+    if planner.is_constant(view):
+        read, spec = planner.reader(source), TensorSpec(name, spread.shape, view.dtype)
+        key = (view, tuple(widths), bits)
+        return planner.derived(key, spec, lambda: np.pad(read(), widths, constant_values=bits).view(view.dtype))
+
     result = planner.scratch(name, spread.shape, view.dtype)
     # The axes after the last padded one join it, if they lie in order.
     last = max(axis for axis, width in enumerate(widths) if any(width))
@@ -94,7 +93,7 @@ def padded(planner: Planner, view: View, widths: Sequence[tuple[int, int]], fill
             target.part(box),
             planner,
             {"PADDED": True},
-            {"before": before, "inside": list(map(len, insides)), "fill": bits},
+            {"before": before, "inside": list(map(len, insides)), "fill": (bits, bits >> 32)},
         )
 
     planner.emit(axes_of(target.shape), build)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from vkaccel.graph.dtypes import BOOL, FLOATS, FP32, INT8, INT32, INT48, DType, unsigned
+from vkaccel.graph.dtypes import BOOL, FLOATS, FP32, INT8, INT32, INT48, UINT64, DType, is_wide, unsigned
 from vkaccel.lowering.copying import axes_of, dense
 from vkaccel.lowering.formula import Formula, Number, Step, compiled, number, rounded, step
 from vkaccel.lowering.launch import Launch, divisor
@@ -32,8 +32,10 @@ def evaluate(planner: Planner, formula: Formula, target: View) -> None:
 
 def operand(planner: Planner, view: View, shape: tuple[int, ...]) -> Formula:
     """A tensor, broadcast to `shape`."""
-    if view.size == 1 and view.dtype != INT48 and planner.is_constant(view):
-        return number(planner.values(view).item(), view.dtype)
+    if view.size == 1 and planner.is_constant(view):
+        value = planner.values(view).item()
+        if not is_wide(view.dtype) or abs(value) < 2**31:
+            return number(value, view.dtype)
     return view.broadcast(shape)
 
 
@@ -44,9 +46,14 @@ def lower_elementwise(node: Node) -> View:
     return target
 
 
+def family(dtype: DType) -> str:
+    """How the opcodes for its arithmetic start."""
+    return "FLOAT" if dtype in FLOATS else "WIDE" if is_wide(dtype) else "INT"
+
+
 def extreme(which: str, dtype: DType, nan_mode: str) -> str:
     """The opcode for "MAX" or "MIN"."""
-    return f"INT_{which}" if dtype not in FLOATS else f"FLOAT_{which}" + "_NUMBER" * (nan_mode == "IGNORE")
+    return f"{family(dtype)}_{which}" + "_NUMBER" * (dtype in FLOATS and nan_mode == "IGNORE")
 
 
 def clamped(x: Formula, low: float, high: float, dtype: DType = INT32, nan_mode: str = "PROPAGATE") -> Formula:
@@ -68,14 +75,33 @@ def _rounding(opcode: str) -> Rule:
 
 def _by_type(name: str) -> Rule:
     def rule(node: Node, operands: Sequence[Formula]) -> Formula:
-        result = step(f"{'FLOAT' if node.inputs[0].dtype in FLOATS else 'INT'}_{name}", *operands[:2])
-        return rounded(result, node.result.dtype) if node.result.dtype in FLOATS else result
+        dtype = node.inputs[0].dtype
+        opcode = f"{family(dtype)}_{name}" + "_UNSIGNED" * (name == "DIV" and dtype == UINT64)
+        result = step(opcode, *operands[:2])
+        return result if node.result.dtype == BOOL else rounded(result, node.result.dtype)
 
     return rule
 
 
+def _greater(node: Node, operands: Sequence[Formula]) -> Formula:
+    if node.inputs[0].dtype == UINT64:  # with the top bit turned over, they compare as signed numbers
+        operands = [step("XOR", x, step("WIDE_SHIFT_LEFT", Number(1), Number(63))) for x in operands]
+    return _by_type("GREATER")(node, operands)
+
+
+def _greater_equal(node: Node, operands: Sequence[Formula]) -> Formula:
+    if is_wide(node.inputs[0].dtype):
+        return step("XOR", _greater(node, operands[::-1]), Number(1))
+    return _by_type("GREATER_EQUAL")(node, operands)
+
+
 def _extreme(which: str) -> Rule:
-    return lambda node, operands: step(extreme(which, node.result.dtype, node.attribute("nan_mode")), *operands)
+    def rule(node: Node, operands: Sequence[Formula]) -> Formula:
+        if node.result.dtype == UINT64:
+            return step("SELECT", _greater(node, operands if which == "MAX" else operands[::-1]), *operands)
+        return step(extreme(which, node.result.dtype, node.attribute("nan_mode")), *operands)
+
+    return rule
 
 
 def _clamp(node: Node, operands: Sequence[Formula]) -> Formula:
@@ -102,8 +128,14 @@ def _mul(node: Node, operands: Sequence[Formula]) -> Formula:
     return step("SCALE", *operands) if node.values(2)[0] else _by_type("MUL")(node, operands)
 
 
+def _shift_left(node: Node, operands: Sequence[Formula]) -> Formula:
+    return _rounding("WIDE_SHIFT_LEFT" if is_wide(node.result.dtype) else "SHIFT_LEFT")(node, operands)
+
+
 def _shift_right(node: Node, operands: Sequence[Formula]) -> Formula:
     dtype = node.result.dtype
+    if is_wide(dtype):
+        return step("WIDE_SHIFT_RIGHT", *operands)
     return rounded(step("SHIFT_RIGHT", rounded(operands[0], unsigned(dtype)), operands[1]), dtype)
 
 
@@ -138,6 +170,18 @@ def _cast(node: Node, operands: Sequence[Formula]) -> Formula:
     return rounded(x, result)
 
 
+def _convert(node: Node, operands: Sequence[Formula]) -> Formula:
+    (x,), source, result = operands, node.inputs[0].dtype, node.result.dtype
+    if result == BOOL:
+        return step("XOR", step(f"{family(source)}_EQUAL", x, Number(0)), Number(1))
+    if result in FLOATS and is_wide(source):
+        return rounded(step("WIDE_TO_FLOAT" + "_UNSIGNED" * (source == UINT64), x), result)
+    if result in FLOATS:
+        return _cast(node, operands)
+    whole = step("TRUNCATE", x) if source in FLOATS else x
+    return Step("ROUND", (whole,), rounded_to=result) if result.itemsize < 8 else whole
+
+
 def _rescale(node: Node, operands: Sequence[Formula]) -> Formula:
     x, multiplier, shift = operands[:3]
     source, result = (
@@ -160,18 +204,21 @@ def _rescale(node: Node, operands: Sequence[Formula]) -> Formula:
 FORMULAS: dict[str, Rule] = {
     **{
         kind: _rounding(kind)
-        for kind in ("COS", "ERF", "EXP", "LOG", "POW", "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "TANH")
+        for kind in ("ATAN", "COS", "ERF", "EXP", "LOG", "POW", "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "SQRT", "TANH")
     },
     **{kind: _exact(kind) for kind in ("CEIL", "CLZ", "FLOOR", "SELECT")},
-    **{f"{family}_{name}": _exact(name) for family in ("BITWISE", "LOGICAL") for name in ("AND", "OR", "XOR")},
-    **{kind: _by_type(kind) for kind in ("ADD", "SUB", "EQUAL", "GREATER", "GREATER_EQUAL")},
+    **{f"{group}_{name}": _exact(name) for group in ("BITWISE", "LOGICAL") for name in ("AND", "OR", "XOR")},
+    **{kind: _by_type(kind) for kind in ("ADD", "SUB", "DIV", "EQUAL", "REMAINDER")},
     "ABS": _abs,
     "ARITHMETIC_RIGHT_SHIFT": _shift_right_signed,
     "BITWISE_NOT": lambda node, operands: step("XOR", operands[0], Number(-1)),
     "CAST": _cast,
     "CLAMP": _clamp,
+    "CONVERT": _convert,
+    "GREATER": _greater,
+    "GREATER_EQUAL": _greater_equal,
     "INTDIV": _exact("INT_DIV"),
-    "LOGICAL_LEFT_SHIFT": _rounding("SHIFT_LEFT"),
+    "LOGICAL_LEFT_SHIFT": _shift_left,
     "LOGICAL_NOT": lambda node, operands: step("XOR", operands[0], Number(1)),
     "LOGICAL_RIGHT_SHIFT": _shift_right,
     "MAXIMUM": _extreme("MAX"),
@@ -179,5 +226,6 @@ FORMULAS: dict[str, Rule] = {
     "MUL": _mul,
     "NEGATE": _negate,
     "RESCALE": _rescale,
+    "ROUND": _exact("ROUND_EVEN"),
     "TABLE": _table,
 }

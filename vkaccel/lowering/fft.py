@@ -3,6 +3,7 @@
 import numpy as np
 
 from vkaccel.graph.dtypes import FP32, INT48, Array
+from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.copying import copied, reshaped
 from vkaccel.lowering.formula import number
 from vkaccel.lowering.launch import Launch, Operand
@@ -49,9 +50,9 @@ def _pass(planner: Planner, parts: list[View], done: int, radix_bits: int, direc
         for part in parts
     ]
     target = reshaped(planner, result, (batch, outer, groups, radix, done, inner)).transposed((0, 1, 2, 4, 5, 3))
-    twiddles = planner.derived(
-        ("twiddles", done, radix, direction), "twiddles", lambda: _twiddles(done, radix, direction)
-    )
+    factors = _twiddles(done, radix, direction)
+    spec = TensorSpec("twiddles", factors.shape, factors.dtype)
+    twiddles = planner.derived(("twiddles", done, radix, direction), spec, lambda: factors)
     sources = [legs[0], legs[-1], twiddles.with_axis(1).broadcast(target.shape)]
 
     def build(box: Box) -> Dispatch:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from vkaccel.graph.dtypes import FLOATS, FP32, INT32, DType
+from vkaccel.graph.dtypes import FLOATS, FP32, INT32, UINT32, DType
 from vkaccel.lowering.views import View
 from vkaccel.spirv import codes
 
@@ -47,7 +47,7 @@ def number(value: float, dtype: DType = INT32) -> Number:
 
 def rounded(formula: Formula, dtype: DType) -> Formula:
     """As it would be after a trip through memory."""
-    return Step("ROUND", (formula,), rounded_to=dtype) if dtype.itemsize < 4 else formula
+    return Step("ROUND", (formula,), rounded_to=dtype) if dtype.itemsize < 4 or dtype == UINT32 else formula
 
 
 def type_code(dtype: DType) -> int:

@@ -99,6 +99,8 @@ def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
     # A few long rows keep the device busier as separate reductions.
     if length // sharers > max(2048, 256 * (target.size // length)) or len(program.totals) > codes()["MAX_TOTALS"]:
         raise _Misfit
+    if any(opcode.startswith("WIDE") for _, opcode in program.totals):
+        raise _Misfit
 
     def build(box: Box) -> Dispatch:
         part = (*box, range(length))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from vkaccel.errors import UnsupportedError
 from vkaccel.lowering.formula import MicroProgram, type_code
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Window, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Planner
@@ -138,7 +139,8 @@ class Launch:
     ) -> Dispatch:
         """`work` is that beyond the traffic. `windows` are the kernel's own."""
         slots, most_axes = range(self._target + 1), codes()["MAX_RANK"]
-        assert len(self.shape) <= most_axes
+        if len(self.shape) > most_axes:
+            raise UnsupportedError(f"its tensors need {len(self.shape)} axes, and a kernel has {most_axes}; use fewer")
         constants = {
             "RANK": len(self.shape),
             "ROW_RANK": self._row_rank,
@@ -167,7 +169,7 @@ class Launch:
             }
             constants |= {"IMMEDIATES": len(program.immediates), "STEPS": len(program.steps)}
             opcodes = sum({1 << (word & 0xFF) for word in program.steps})
-            constants |= {"OPCODES_LOW": opcodes % 2**32, "OPCODES_HIGH": opcodes >> 32}
+            constants |= {f"OPCODES_{word}": (opcodes >> 32 * word) % 2**32 for word in range(3)}
             parameters["immediates"] = program.immediates
         bound = {
             _TARGET_BINDING if slot == self._target else _FIRST_SOURCE_BINDING + slot: w

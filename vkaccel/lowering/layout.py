@@ -27,6 +27,14 @@ def slice_(node: Node) -> View:
     )
 
 
+def strided_slice(node: Node) -> View:
+    return node.inputs[0].part(node.attribute("box"))
+
+
+def bitcast(node: Node) -> View:
+    return node.inputs[0]._replace(dtype=node.result.dtype)
+
+
 def transpose(node: Node) -> View:
     return node.inputs[0].transposed(node.attribute("perms"))
 
@@ -73,7 +81,9 @@ def _move_rows(node: Node, table: View, listed: View, scatters: bool) -> None:
     planner, channels, limit = node.planner, listed.shape[2], table.shape[1]
     table, listed, indices = as_bits(table), as_bits(listed), node.inputs[1].with_axis(2, channels)
     status = planner.window(planner.status, written=True)
-    fault = planner.fault("index", f"in {node.operator.inputs[1]!r} is out of range; it must be from 0 to {limit - 1}")
+    wrap = limit * (node.operator.kind in ("TAKE", "PUT"))
+    where = "" if wrap else f"in {node.operator.inputs[1]!r} "  # the importer's names for indices mean nothing to users
+    fault = planner.fault("index", f"{where}is out of range; it must be from {-wrap} to {limit - 1}")
 
     def build(box: Box) -> Dispatch:
         matrices, rows, columns, served = box
@@ -83,6 +93,7 @@ def _move_rows(node: Node, table: View, listed: View, scatters: bool) -> None:
         launch = Launch(planner, indexed if scatters else others, sources, rows="aligned")
         parameters = {
             "limit": limit,
+            "wrap": wrap,
             "first_served": served.start,
             "served": len(served),
             "index_stride": table.strides[1],

@@ -68,7 +68,7 @@ def lower_matmul(node: Node) -> View:
         zero_points(node, 2, 3),
         target,
         node.finished(OWN),
-        specialized=True,
+        specialized=not node.planner.shapes_vary,
     )
     return target
 

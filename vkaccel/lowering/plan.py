@@ -1,6 +1,6 @@
 """What lowering gives the runtime: memory to set up and dispatches to record."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,9 +94,10 @@ class Stage(NamedTuple):
 class Plan:
     inputs: Mapping[TensorSpec, Storage]
     outputs: Mapping[TensorSpec, Storage]
-    constants: Mapping[Storage, Array]
+    constants: Mapping[Storage, Callable[[], Array]]  # each is packed only if the device lacks it
     variables: Mapping[Storage, Array]  # with their initial values
-    # The int32 words that the host reads: the condition, then for each fault whether it happened and with what value.
+    # The int32 words that the host reads: the condition, then for each fault whether it happened, and the
+    # low and high halves of the value.
     status: Storage | None
     faults: tuple[tuple[str, str], ...]  # the message before and after the value
     arena: Arena

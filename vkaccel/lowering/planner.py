@@ -1,5 +1,6 @@
 """The state that operators share while they are lowered."""
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from vkaccel.spirv import modules
 
 # What moving one byte costs, in floating-point operations.
 WORK_PER_BYTE = 16
+# Constants up to this size are told apart by their values, and larger ones by their arrays.
+_COMPARED_BYTES = 2**15
 
 
 @dataclass
@@ -28,41 +31,66 @@ class OpenStage:
     dispatches: list[Dispatch] = field(default_factory=list)
 
 
+class Family:
+    """The plans of one model for different shapes. They share their weights, and as many pipelines as they can."""
+
+    def __init__(self) -> None:
+        self.storages = weakref.WeakValueDictionary[Hashable, Storage]()  # by what they hold
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """An array as a key. It holds the array, so that no other can take its address."""
+
+    address: int
+    array: Array = field(compare=False)
+
+
 class Planner:
-    def __init__(self, limits: DeviceLimits, strict: bool = False, most_faults: int = 0) -> None:
-        self.limits, self.strict = limits, strict
+    def __init__(
+        self, limits: DeviceLimits, strict: bool = False, most_faults: int = 0, family: Family | None = None
+    ) -> None:
+        self.limits, self.strict, self.shapes_vary = limits, strict, family is not None
         self.on_cpu = limits.kernel_class == "cpu"
         self.stages = [OpenStage(0, 1)]
-        self.constants: dict[Storage, Array] = {}
+        self.constants: dict[Storage, Callable[[], Array]] = {}
         self.variables: dict[str, tuple[View, Array]] = {}
-        self.status = self.scratch("status", (1 + 2 * most_faults,), INT32)
+        self.status = self.scratch("status", (1 + 3 * most_faults,), INT32)
         self.faults: list[tuple[str, str]] = []
         self.source: Operator | None = None  # what is being lowered
         self.needed: set[str] = set()  # the tensors that something reads
-        self._derived: dict[Hashable, View] = {}
+        self._storages = (family or Family()).storages
 
     def scratch(self, name: str, shape: Shape, dtype: DType) -> View:
         return View.of(Storage(TensorSpec(name, shape, dtype)))
 
     def constant(self, name: str, values: Array) -> View:
         """It is uploaded at load if a dispatch reads it."""
-        view = self.scratch(name, values.shape, values.dtype)
-        self.constants[view.storage] = np.ascontiguousarray(values)
-        return view
+        small = values.nbytes <= _COMPARED_BYTES
+        key = (values.dtype, values.shape, values.tobytes()) if small else _Identity(id(values), values)
+        return self.derived(key, TensorSpec(name, values.shape, values.dtype), lambda: values)
 
-    def derived(self, key: Hashable, name: str, make: Callable[[], Array]) -> View:
-        """A constant that callers who give the same key share."""
-        if key not in self._derived:
-            self._derived[key] = self.constant(name, make())
-        return self._derived[key]
+    def derived(self, key: Hashable, spec: TensorSpec, make: Callable[[], Array]) -> View:
+        """A constant that callers who give the same key share. It is not made unless it is needed."""
+        storage = self._storages.setdefault(key, Storage(spec))
+        self.constants.setdefault(storage, make)
+        return View.of(storage)
 
     def is_constant(self, view: View) -> bool:
         return view.storage in self.constants
 
     def values(self, view: View) -> Array:
         """Of a constant."""
-        size, stored = view.dtype.itemsize, self.constants[view.storage].reshape(-1).view(np.uint8)
-        return np.ndarray(view.shape, view.dtype, stored.data, view.offset * size, [s * size for s in view.strides])
+        return self.reader(view)()
+
+    def reader(self, view: View) -> Callable[[], Array]:
+        make, size = self.constants[view.storage], view.dtype.itemsize
+
+        def read() -> Array:
+            stored = np.ascontiguousarray(make()).reshape(-1).view(np.uint8)
+            return np.ndarray(view.shape, view.dtype, stored.data, view.offset * size, [s * size for s in view.strides])
+
+        return read
 
     def loads_texels(self, kernel: str) -> bool:
         module = modules().get(f"{kernel}.texels") or modules().get(f"{kernel}.texels.plain")
@@ -71,7 +99,7 @@ class Planner:
     def fault(self, before: str, after: str) -> int:
         """Where in the status a kernel reports a bad value, which goes between the two parts of the message."""
         self.faults.append((f"{self.source}: {before}", after))
-        return 2 * len(self.faults) - 1
+        return 3 * len(self.faults) - 2
 
     def kernel(self, name: str, constants: Mapping[str, int]) -> Kernel:
         """Picks the variant: how it loads, and its float mode."""

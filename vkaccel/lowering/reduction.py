@@ -4,26 +4,32 @@ import numpy as np
 
 from vkaccel.graph.dtypes import FP32, DType
 from vkaccel.lowering.copying import axes_of, copied
-from vkaccel.lowering.elementwise import extreme
+from vkaccel.lowering.elementwise import extreme, family
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, Number, compiled, number, step, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor, longest_run
 from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.split import Axis
-from vkaccel.lowering.sums import addition, sum_type, type_of
+from vkaccel.lowering.sums import type_of
 from vkaccel.lowering.views import Box, View, merged
 from vkaccel.spirv import codes
 
 _FLOAT_NEUTRALS = {"ADD": 0.0, "MUL": 1.0, "MAX": -np.inf, "MIN": np.inf, "MAX_NUMBER": np.nan, "MIN_NUMBER": np.nan}
 # What a reduction starts from, as 64 bits.
 NEUTRALS = {f"FLOAT_{name}": number(value, FP32).bits for name, value in _FLOAT_NEUTRALS.items()}
-NEUTRALS |= {"INT_ADD": 0, "INT_MAX": -(2**31), "INT_MIN": 2**31 - 1, "WIDE_ADD": 0}
-NEUTRALS["WIDE_MAX"] = -(2**63) + 2**32 - 1  # for ARGMAX: the least term, at index 0
+for _family, _bits in (("INT", 31), ("WIDE", 63)):
+    NEUTRALS |= {
+        f"{_family}_ADD": 0,
+        f"{_family}_MUL": 1,
+        f"{_family}_MAX": -(2**_bits),
+        f"{_family}_MIN": 2**_bits - 1,
+    }
+_LEAST_RANKED = -(2**63) + 2**32 - 1  # for ARGMAX: the least term, at index 0
 
 
 def opcode_of(node: Node) -> str:
     name, dtype = node.operator.kind.removeprefix("REDUCE_"), node.result.dtype
-    opcodes = {"SUM": addition(sum_type(dtype)), "PRODUCT": "FLOAT_MUL", "ALL": "INT_MIN", "ANY": "INT_MAX"}
+    opcodes = {"SUM": f"{family(dtype)}_ADD", "PRODUCT": f"{family(dtype)}_MUL", "ALL": "INT_MIN", "ANY": "INT_MAX"}
     return opcodes.get(name) or extreme(name, dtype, node.attribute("nan_mode"))
 
 
@@ -101,6 +107,7 @@ class _Pass:
 
     def emit(self, opcode: str, ranked_by: str, target: View, program: MicroProgram) -> None:
         planner, terms, rank = self._planner, self._terms, len(self._terms.shape) - 1
+        neutral = _LEAST_RANKED if ranked_by else NEUTRALS[opcode]
         block_terms = self._block * self._depth * (self._span or 1)
 
         def build(box: Box) -> Dispatch:
@@ -128,7 +135,7 @@ class _Pass:
                 "depth": self._depth,
                 "term_stride": terms.strides[-1],
                 "first_term": taken.start,
-                "neutral": (NEUTRALS[opcode], NEUTRALS[opcode] >> 32),
+                "neutral": (neutral, neutral >> 32),
             }
             count, work = launch.rows * launch.runs, reach.nbytes * WORK_PER_BYTE
             return launch.items("reduce", count, constants, parameters, trips_each=self._depth, work=work)

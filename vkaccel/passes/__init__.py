@@ -20,9 +20,9 @@ def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
     return drop_dead_operators(replace(graph, outputs=tuple(dict.fromkeys(graph.outputs))))
 
 
-def optimize(graph: Graph, evaluate: Evaluator, strict: bool = False) -> Graph:
-    """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs."""
-    graph = fold_constants(graph, evaluate)
+def optimize(graph: Graph, evaluate: Evaluator | None, strict: bool = False) -> Graph:
+    """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs; None folds nothing."""
+    graph = drop_dead_operators(graph) if evaluate is None else fold_constants(graph, evaluate)
 
     def optimized(inner: Graph) -> Graph:
         # The constants that a subgraph captures become its own, so that it can fold them too.
@@ -36,8 +36,6 @@ def optimize(graph: Graph, evaluate: Evaluator, strict: bool = False) -> Graph:
 
 
 def freeze_inputs(graph: Graph, values: Mapping[str, Any]) -> Graph:
-    if not isinstance(values, Mapping):
-        raise InputError(f"constants is a dict of input names to arrays, not {type(values).__name__}")
     inputs = {spec.name: spec for spec in graph.inputs}
     frozen = {}
     for name, value in values.items():

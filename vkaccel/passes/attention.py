@@ -1,5 +1,6 @@
 """Finds attention that is spelled out as MATMUL, softmax and MATMUL, and makes it one ATTENTION."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from vkaccel.graph.attention_shapes import MAX_HEAD_SIZE
 from vkaccel.graph.draft import Draft
-from vkaccel.graph.dtypes import REALS
+from vkaccel.graph.dtypes import FP32, REALS
 from vkaccel.graph.ir import Graph, Operator, TensorSpec
 
 
@@ -21,11 +22,13 @@ class _Scores:
 
     q: TensorSpec
     keys: TensorSpec  # transposed
+    product: tuple[int, ...]  # [matrices, queries, keys]
     shape: tuple[int, ...] | None = None  # that the bias and the mask broadcast to
     scale: float = 1.0
     bias: TensorSpec | None = None
     mask: TensorSpec | None = None
     inverted: bool = False  # the mask drops where it is true
+    guarded: bool = False  # weights that are NaN become zeros
 
 
 def fuse_attention(graph: Graph) -> Graph:
@@ -42,10 +45,16 @@ def fuse_attention(graph: Graph) -> Graph:
 def _attend(draft: Draft, scores: _Scores, values: TensorSpec, result: TensorSpec) -> None:
     draft.stem = result.name
     heads = (1, 1, *(scores.shape or result.shape)[:-2])[-2:]
-    q, keys, v = (draft.reshaped(x, (*heads, *x.shape[1:])) for x in (scores.q, scores.keys, values))
+    matrices, tokens, count = scores.product
+    dim = scores.q.size // (matrices * tokens)
+    q, keys = draft.reshaped(scores.q, (*heads, tokens, dim)), draft.reshaped(scores.keys, (*heads, dim, count))
+    v = draft.reshaped(values, (*heads, *values.shape[1:]))
     k = draft.apply("TRANSPOSE", keys, perms=(0, 1, 3, 2))
     mask = draft.apply("LOGICAL_NOT", scores.mask) if scores.inverted else scores.mask
-    out = draft.apply("ATTENTION", q, k, v, scores.bias, mask, scale=scores.scale, spelled_out=True)
+    out, lse = draft.apply_all("ATTENTION", q, k, v, scores.bias, mask, scale=scores.scale, spelled_out=True)
+    if scores.guarded:
+        zero, least = (draft.constant(np.full((1,) * 4, *fill)) for fill in ((0, out.dtype), (-np.inf, lse.dtype)))
+        out = draft.apply("SELECT", draft.apply("GREATER", draft.reshaped(lse, (*lse.shape, 1)), least), out, zero)
     draft.apply("RESHAPE", out, result.shape, names=[result.name])
 
 
@@ -62,18 +71,22 @@ class _Matcher:
         weights, values = (self._graph.tensors[name] for name in product.inputs[:2])
         self._members = set()
         try:
-            scores = self._scores(self._softmax_operand(weights.name, weights.shape[-1]))
+            softmax, guarded = self._unguarded(weights.name)
+            operand = self._uncast(self._softmax_operand(self._uncast(softmax), weights.shape[-1]))
+            around = set(self._members)
+            scores = replace(self._scores(operand), guarded=guarded)
         except _Unlike:
             return None
+        typed = (*product.outputs, weights.name, *(member.outputs[0] for member in self._members - around))
         inside = {member.outputs[0] for member in self._members}
         operands = (scores.q, scores.keys, values, scores.bias, scores.mask)
         suits = (
             all(self._users[name] <= {product, *self._members} for name in inside)
             and not any(spec.name in inside for spec in operands if spec)
-            and all(self._graph.tensors[name].dtype == scores.q.dtype for name in (*inside, *product.outputs))
+            and all(self._graph.tensors[name].dtype == scores.q.dtype for name in typed)
             and scores.q.dtype in REALS
-            and weights.shape == (*scores.q.shape[:2], scores.keys.shape[2])
-            and max(scores.q.shape[2], values.shape[2]) <= MAX_HEAD_SIZE
+            and weights.shape == scores.product
+            and max(scores.q.size // math.prod(weights.shape[:2]), values.shape[2]) <= MAX_HEAD_SIZE
             and (scores.shape is None or (scores.shape[-2:] == weights.shape[1:] and len(scores.shape) <= 4))
         )
         return scores if suits else None
@@ -90,6 +103,21 @@ class _Matcher:
 
     def _kind(self, name: str) -> str:
         return self._producers[name].kind if name in self._producers else ""
+
+    def _unguarded(self, name: str) -> tuple[str, bool]:
+        """PyTorch exports its softmax as Where(IsNaN(p), 0, p)."""
+        operator = self._take(name, "SELECT", "MUL", "CONVERT")
+        if operator.kind != "SELECT":
+            return operator.outputs[0], False
+        condition, zero, weights = operator.inputs
+        is_number, true = self._take(condition, "BITWISE_XOR").inputs
+        if (self._take(is_number, "EQUAL").inputs, self._number(true), self._number(zero)) != ((weights,) * 2, 1, 0):
+            raise _Unlike
+        return weights, True
+
+    def _uncast(self, name: str) -> str:
+        """A softmax of FP16 or BF16 may be worked out in FP32."""
+        return self._take(name, "CONVERT").inputs[0] if self._kind(name) == "CONVERT" else name
 
     def _require_total(self, name: str, kind: str, terms: str, length: int) -> None:
         total, shape = self._take(name, kind), self._graph.tensors[terms].shape
@@ -108,9 +136,13 @@ class _Matcher:
 
     def _scores(self, name: str, depth: int = 0) -> _Scores:
         """Scaling must come first, since it would change a bias too."""
-        operator, tensors = self._take(name, "MATMUL", *("ADD", "MUL", "SELECT") * (depth < 4)), self._graph.tensors
+        operator, tensors = (
+            self._take(name, "MATMUL", *("ADD", "DIV", "MUL", "SELECT") * (depth < 4)),
+            self._graph.tensors,
+        )
         if operator.kind == "MATMUL":
-            return _Scores(tensors[operator.inputs[0]], tensors[operator.inputs[1]])
+            (q, q_scale), (keys, key_scale) = map(self._unscaled, operator.inputs[:2])
+            return _Scores(q, keys, tensors[operator.outputs[0]].shape, scale=q_scale * key_scale)
         result, first, members = tensors[operator.outputs[0]], int(operator.kind == "SELECT"), set(self._members)
         pair = operator.inputs[first : first + 2]
         for inner, other in (pair, pair[::-1]):
@@ -122,13 +154,26 @@ class _Matcher:
             number = self._number(other)
             if tensors[inner].shape != result.shape or scores.shape not in (None, result.shape):
                 continue
-            if operator.kind == "MUL" and scores.shape is None and abs(scores.scale * number) < 1e30:
+            if operator.kind == "DIV":
+                number = 1 / number if number and inner == pair[0] else np.nan
+            if operator.kind in ("MUL", "DIV") and scores.shape is None and abs(scores.scale * number) < 1e30:
                 return replace(scores, scale=scores.scale * number)
             if operator.kind == "ADD" and scores.bias is None:
                 return replace(scores, shape=result.shape, bias=tensors[other])
             if operator.kind == "SELECT" and scores.mask is None and number == -np.inf:
                 return replace(scores, shape=result.shape, mask=tensors[operator.inputs[0]], inverted=other == pair[0])
         raise _Unlike
+
+    def _unscaled(self, name: str) -> tuple[TensorSpec, float]:
+        """A tensor with the same elements but for a factor, which it gives too."""
+        source, tensors = name, self._graph.tensors
+        while self._kind(source) == "RESHAPE":
+            source = self._producers[source].inputs[0]
+        if self._kind(source) == "MUL" and tensors[source].dtype == FP32:
+            x, factor = self._producers[source].inputs[:2]
+            if 1e-9 < self._number(factor) < 1e9:
+                return tensors[x], self._number(factor)
+        return tensors[name], 1.0
 
     def _number(self, name: str) -> float:
         """NaN unless the tensor is one constant."""

@@ -14,7 +14,7 @@ from vkaccel.passes.simplify import drop_dead_operators
 Evaluator: TypeAlias = Callable[[Graph], Mapping[str, Array]]
 
 # Lowering applies these to constants on the host.
-_ON_HOST = {"IDENTITY", "PAD", "RESHAPE", "REVERSE", "SLICE", "TILE", "TRANSPOSE"}
+_ON_HOST = {"IDENTITY", "PAD", "RESHAPE", "REVERSE", "SLICE", "STRIDED_SLICE", "TILE", "TRANSPOSE"}
 # A result that is larger than this, and many times its operands, is cheaper to compute than to keep.
 _MODEST_BYTES, _MOST_GROWTH = 2**20, 8
 

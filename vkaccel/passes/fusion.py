@@ -34,7 +34,7 @@ ELEMENTWISE = {kind for kind, rule in RULES.items() if rule.infer in _POINTWISE}
 
 # About what a micro-program holds. Lowering takes a group apart again if it does not fit.
 _MOST_STEPS, _MOST_TENSORS = 22, 5
-_STEPS = {"IDENTITY": 0, "RESHAPE": 0, "CAST": 2, "CLAMP": 2, "NEGATE": 3, "RESCALE": 4, "TABLE": 12}
+_STEPS = {"IDENTITY": 0, "RESHAPE": 0, "CAST": 2, "CONVERT": 2, "CLAMP": 2, "NEGATE": 3, "RESCALE": 4, "TABLE": 12}
 
 
 def fuse(graph: Graph, by_rows: bool = True) -> Graph:

@@ -88,6 +88,9 @@ def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, device: Where =
 
     def stacked(draft: Draft, role: str) -> TensorSpec:
         first, *_ = specs = [spec for name, spec in draft.tensors.items() if name.startswith(f"{role}[")]
+        if len(first.shape) != {"outs": 4, "lses": 3}[role]:
+            layout = "[batch, heads, tokens" + ", dim" * (role == "outs")
+            raise InputError(f"{role} is a list of {layout}] tensors, one a shard, but it holds {first}")
         if other := next((spec for spec in specs if spec[1:] != first[1:]), None):
             raise InputError(f"shards must be alike, but there are {first} and {other}")
         return draft.joined([draft.reshaped(spec, (1, *spec.shape)) for spec in specs], 0)
@@ -135,6 +138,8 @@ def _bound(tensor: Tensor, role: str, *allowed: DType) -> Tensor:
 
 
 def _reals(**values: Any) -> dict[str, Operand]:
+    if absent := [role for role, value in values.items() if value is None]:
+        raise InputError(f"{absent[0]} is None; pass an array or a Tensor")
     return {
         role: _bound(value, role, *REALS) if isinstance(value, Tensor) else as_reals(value, role)
         for role, value in values.items()

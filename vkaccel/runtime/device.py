@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from vkaccel.errors import InputError
 from vkaccel.graph.arrays import as_array, as_shape, converted
-from vkaccel.graph.dtypes import as_dtype, dtype_for
+from vkaccel.graph.dtypes import STORABLE, as_dtype, dtype_for
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.plan import padded
@@ -44,7 +44,7 @@ class Device(Resource[Backend]):
     def tensor(self, array: Any, memory: str = "device") -> Tensor:
         """A copy of `array`, with its dtype, except that float64 becomes float32."""
         values = as_array(array, "the array")
-        values = converted(values, dtype_for(values), "the array")
+        values = converted(values, dtype_for(values, STORABLE), "the array")
         tensor = self.empty(values.shape, values.dtype, memory)
         tensor.write(values)
         return tensor
@@ -53,7 +53,7 @@ class Device(Resource[Backend]):
         """A Tensor whose values are undefined until something writes them."""
         if memory not in self.memory_domains:
             raise InputError(f"this device offers no {memory!r} memory; choose from {list(self.memory_domains)}")
-        spec, backend = TensorSpec("", as_shape(shape), as_dtype(dtype)), self._open_state()
+        spec, backend = TensorSpec("", as_shape(shape), as_dtype(dtype, STORABLE)), self._open_state()
         tensor = Tensor(self, spec, memory, backend.allocator.allocate(padded(spec.nbytes), memory))
         self._adopt(tensor)
         return tensor

@@ -1,16 +1,21 @@
 """From a model to a Program."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from vkaccel import passes
+from vkaccel.errors import InputError
 from vkaccel.formats import Model, read_model
-from vkaccel.graph.ir import Graph
+from vkaccel.graph.ir import Graph, NeedsValues
 from vkaccel.lowering import admit, lower
 from vkaccel.lowering.plan import Plan
 from vkaccel.native.adapters import Selector
 from vkaccel.native.pipelines import Progress
+from vkaccel.passes.folding import Evaluator
+from vkaccel.passes.fusion import fuse
 from vkaccel.runtime.device import Device, shared_device
+from vkaccel.runtime.flexible import FlexibleProgram
 from vkaccel.runtime.program import Program
 
 
@@ -32,13 +37,28 @@ def load(
     optimize:   fold constants and fuse operators
     progress:   called with the kernels compiled so far, and their number
     """
-    return Program(*planned(passes.prepare(read_model(model), constants), device, strict, optimize), progress)
+    if constants is not None and not isinstance(constants, Mapping):
+        raise InputError(f"constants is a dict of input names to arrays, not {type(constants).__name__}")
+    source = read_model(model)
+    if isinstance(source, Graph):
+        return Program(*planned(passes.prepare(source, constants), device, strict, optimize), progress)
+    source = source.frozen(constants or {})
+    if all(isinstance(size, int) for spec in source.inputs for size in spec.shape):
+        with suppress(NeedsValues):
+            graph = source.graph([spec.shape for spec in source.inputs], {})
+            return Program(*planned(graph, device, strict, optimize), progress)
+    opened = shared_device(device)
+    source = source.with_constants_folded(_evaluator(opened, strict)) if optimize else source
+    return FlexibleProgram(opened, source, strict, optimize, progress)
 
 
 def planned(graph: Graph, device: Device | Selector | None, strict: bool, optimize: bool = True) -> tuple[Device, Plan]:
     """Of a graph that has been prepared."""
     admit(graph)  # a fault in the model comes before the lack of a device
     opened = shared_device(device)
-    if optimize:
-        graph = passes.optimize(graph, lambda part: Program(opened, lower(part, opened.limits, strict)).run(), strict)
+    graph = passes.optimize(graph, _evaluator(opened, strict), strict) if optimize else graph
     return opened, lower(graph, opened.limits, strict)
+
+
+def _evaluator(device: Device, strict: bool) -> Evaluator:
+    return lambda graph: Program(device, lower(fuse(graph), device.limits, strict)).run()

@@ -157,6 +157,11 @@ class Program(Resource[_Loaded]):
                 weakref.finalize(job, steering.cancel)
             return job
 
+    def output_specs(self, inputs: Mapping[str, Any]) -> tuple[TensorSpec, ...]:
+        """What a run on these inputs gives, with a size for each symbolic dimension."""
+        self._checked_inputs(inputs)
+        return self.outputs
+
     @property
     def working_bytes(self) -> int:
         """The device memory that it holds besides its weights: the arena, and room for arrays on their way."""
@@ -180,12 +185,8 @@ class Program(Resource[_Loaded]):
                 loaded.backend.transfers.upload(buffer, initial)
 
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> list[Array | Buffer]:
-        if not (type(inputs) is dict or isinstance(inputs, Mapping)):
-            raise InputError(f"inputs are a dict by name, not {type(inputs).__name__}; {_takes(self.inputs)}")
-        if inputs.keys() != self._input_names:
-            problems = [f"there is no input {name!r}" for name in inputs if name not in self._input_names]
-            problems += [f"input {spec.name!r} is missing" for spec in self.inputs if spec.name not in inputs]
-            raise InputError(f"{', '.join(problems)}; {_takes(self.inputs)}")
+        if type(inputs) is not dict or inputs.keys() != self._input_names:
+            check_names(self.inputs, inputs)
         values: list[Array | Buffer] = []
         for spec in self.inputs:
             value = inputs[spec.name]
@@ -226,6 +227,16 @@ class Program(Resource[_Loaded]):
 
     def __repr__(self) -> str:
         return f"<Program on {self.device.info.name}: {_listed(self.inputs)} -> {_listed(self.outputs)}>"
+
+
+def check_names(specs: tuple[TensorSpec, ...], inputs: Mapping[str, Any]) -> None:
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"inputs are a dict by name, not {type(inputs).__name__}; {_takes(specs)}")
+    names = {spec.name for spec in specs}
+    problems = [f"there is no input {name!r}" for name in inputs if name not in names]
+    problems += [f"input {spec.name!r} is missing" for spec in specs if spec.name not in inputs]
+    if problems:
+        raise InputError(f"{', '.join(problems)}; {_takes(specs)}")
 
 
 def _listed(specs: tuple[TensorSpec, ...]) -> str:

@@ -30,9 +30,12 @@ class Recent(Generic[Value]):
                 return self._values[key]
         value = make()  # first, so that it can share the pipelines of a value that it pushes out
         with self._lock:
-            while len(self._values) >= self._most or sum(map(self._weight, self._values.values())) > self._most_weight:
+            while len(self._values) >= self._most or self.weight() > self._most_weight:
                 self._values.popitem(last=False)
             return self._values.setdefault(key, value)
+
+    def weight(self) -> int:
+        return sum(map(self._weight, list(self._values.values())))
 
     def __len__(self) -> int:
         return len(self._values)

@@ -21,10 +21,10 @@ class Residents:
         backend.context.ensure_usable()
         self.stopwatch = stopwatch
         self.pipelines = backend.pipelines.get((dispatch.kernel for dispatch in plan.dispatches), progress)
-        self.buffers = {
-            storage: _uploaded(backend, storage.nbytes, values)
-            for storage, values in (*plan.constants.items(), *plan.variables.items())
-        }
+        self.buffers = {storage: _uploaded(backend, storage.nbytes, x) for storage, x in plan.variables.items()}
+        for storage, make in plan.constants.items():
+            buffer = backend.constants.get(storage) or _uploaded(backend, storage.nbytes, make())
+            self.buffers[storage] = backend.constants[storage] = buffer
 
         words: list[int] = []
         spans: dict[Dispatch, tuple[int, int]] = {}

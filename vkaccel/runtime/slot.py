@@ -29,7 +29,7 @@ class Port:
         direct = self.buffer.kind.cached if is_output else self.buffer.kind.visible
         self.copy: Copy | None = None
         self._host = self.buffer if direct else None
-        if not direct and spec.nbytes <= mirror_room:
+        if not direct and 0 < spec.nbytes <= mirror_room:
             self._host = backend.allocator.allocate(spec.nbytes, "host")
             ends = (self.buffer, self._host) if is_output else (self._host, self.buffer)
             self.copy = Copy(*ends, [(0, 0, spec.nbytes)])
@@ -69,9 +69,10 @@ class Status:
         """The earliest, since it may have caused the others."""
         self.buffer.invalidate()
         words = self._words.tolist()
-        for (before, after), happened, value in zip(self._faults, words[1::2], words[2::2], strict=False):
+        for number, (before, after) in enumerate(self._faults):
+            happened, low, high = words[1 + 3 * number : 4 + 3 * number]
             if happened:
-                return f"{before} {value} {after}"
+                return f"{before} {high << 32 | low % 2**32} {after}"
         return None
 
 

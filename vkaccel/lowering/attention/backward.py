@@ -23,7 +23,7 @@ from vkaccel.lowering.planner import Node, Planner
 from vkaccel.lowering.reduction import reduce
 from vkaccel.lowering.views import Box, View, whole
 
-# A chunk has about this many scores; or more, to have enough rows for a product to run at full speed.
+# A chunk has about this many scores; or up to eight times more, to have enough rows for a product to run at full speed.
 _CHUNK_SCORES, _LEAST_ROWS = {"cpu": 2**22, "gpu": 2**24}, 256
 _TRANSPOSED = (0, 1, 3, 2)
 
@@ -90,7 +90,7 @@ def lower_attention_backward(node: Node) -> list[View]:
 def _chunks(shape: Shape, keys: int, causal: bool, most_scores: int) -> Iterator[Box]:
     """Of grouped rows. A group is never cut. Fewer tokens a chunk let a causal mask spare more of the keys."""
     _, heads, tokens, members = shape
-    rows = max(most_scores // keys, _LEAST_ROWS)
+    rows = max(most_scores // keys, min(_LEAST_ROWS, 8 * most_scores // keys), 1)
     token_count = min(rows, max(_LEAST_ROWS // 2, tokens * members // 8) if causal else rows) // members
     token_count = min(tokens, round_up(token_count, 32) if token_count > 32 else max(token_count, 1))
     head_count = max(1, rows // (token_count * members))

@@ -25,7 +25,7 @@ class _KeysInBlocks:
     slots: range
     shards: int
     status: Window
-    fault: int
+    faults: tuple[int, int]
 
     def served(self, rows: Box, shards: range) -> Served:
         batch, heads = rows[:2]
@@ -44,7 +44,7 @@ class _KeysInBlocks:
             "blocks": self.k.shape[2] // self.block,
             "first_served": self.slots.start,
             "served": len(self.slots),
-            "fault": self.fault,
+            "faults": self.faults,
         }
         return Served(sources, ceil_div(capacity, self.shards), constants, parameters, self.status)
 
@@ -58,8 +58,10 @@ def lower_paged_attention(node: Node) -> View:
         for cache in node.inputs[1:3]
     )
     names, capacity = node.operator.inputs, table.shape[1] * block
-    fault = planner.fault("length", f"in {names[4]!r} is out of range; it must be from 0 to {capacity}")
-    planner.fault("entry", f"in {names[3]!r} is out of range; one that is in use must be from 0 to {blocks - 1}")
+    faults = (
+        planner.fault("length", f"in {names[4]!r} is out of range; it must be from 0 to {capacity}"),
+        planner.fault("entry", f"in {names[3]!r} is out of range; one that is in use must be from 0 to {blocks - 1}"),
+    )
 
     q = grouped(q.with_axis(2), key_heads)
     tile = choose_tile(planner, q, v)
@@ -68,7 +70,7 @@ def lower_paged_attention(node: Node) -> View:
     slots = range(blocks * block)
     most = max(1, (planner.limits.least_range - 2 * planner.limits.offset_alignment) // slot_bytes)
     parts = [
-        _KeysInBlocks(tile, k, v, table, node.inputs[4], block, slots[first : first + most], shards, status, fault)
+        _KeysInBlocks(tile, k, v, table, node.inputs[4], block, slots[first : first + most], shards, status, faults)
         for first in slots[::most]
     ]
     attend(planner, tile, q, parts, grouped(target.with_axis(2), key_heads), None, scale_of(node, dim))

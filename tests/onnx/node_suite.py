@@ -1,0 +1,78 @@
+"""ONNX's official node tests, through the standard back end: python -m tests.onnx.node_suite [PATTERN]
+
+Each case must pass or raise UnsupportedError. Anything else fails the run, and so does passing fewer than --least.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test import BackendTest
+from onnx.backend.test.loader import load_model_tests
+
+import vkaccel
+from vkaccel import onnx_backend
+from vkaccel.native.instance import validation_messages
+
+
+@cache
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the cases overflow on purpose
+        from onnx.backend.test.case.node import collect_testcases
+
+        found = load_model_tests(kind="node")
+        return {case.name: case for case in (found if found[0].model else collect_testcases(None))}
+
+
+def as_arrays(values):
+    return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+
+
+def run(name):
+    case = cases()[name]
+    prepared = onnx_backend.prepare(case.model)
+    for inputs, expected in case.data_sets:
+        BackendTest.assert_similar_outputs(as_arrays(expected), prepared.run(as_arrays(inputs)), case.rtol, case.atol)
+
+
+def outcome(name):
+    try:
+        run(name)
+        assert not validation_messages, validation_messages.pop()
+    except vkaccel.UnsupportedError as error:
+        return "unsupported", str(error)
+    except Exception as error:
+        return "FAILED", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return "passed", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--least", type=int, default=1)
+    parser.add_argument("--every", type=int, default=1, help="run only every nth case")
+    parser.add_argument("--verbose", action="store_true", help="say why each case is unsupported")
+    options = parser.parse_args()
+    os.environ.setdefault("VKACCEL_VALIDATE", "1")
+    names, counts = sorted(filter(re.compile(options.pattern).search, cases()))[:: options.every], Counter()
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for name, (verdict, detail) in zip(names, pool.map(outcome, names, chunksize=8), strict=True):
+            counts[verdict] += 1
+            if verdict == "FAILED" or (detail and options.verbose):
+                print(verdict, name, detail, flush=True)
+    print(f"onnx {onnx.__version__}: {len(names):,} cases, {', '.join(f'{n:,} {what}' for what, n in counts.items())}")
+    sys.exit(counts["FAILED"] > 0 or counts["passed"] < options.least)
+
+
+if __name__ == "__main__":
+    main()

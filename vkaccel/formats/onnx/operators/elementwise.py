@@ -1,0 +1,210 @@
+"""Arithmetic, comparisons, casts and activations."""
+
+import math
+import operator
+from functools import reduce
+
+import ml_dtypes
+
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, chosen, in_fp32, translates, widened
+from vkaccel.formats.onnx.protos import dtype_of
+from vkaccel.formats.onnx.values import Value, elementwise, full
+from vkaccel.graph.dtypes import FLOATS, FP32, INT32, DType
+
+
+def _unary(kind: str) -> Translator:
+    return lambda x: x.apply(kind) if x.is_float else x.cast(FP32).apply(kind).cast(x.dtype)
+
+
+def _binary(function: Translator) -> Translator:
+    return lambda a, b: function(a, b)
+
+
+for _kind in (
+    "Atan",
+    "Ceil",
+    "Cos",
+    "Erf",
+    "Exp",
+    "Floor",
+    "Log",
+    "Reciprocal",
+    "Round",
+    "Sigmoid",
+    "Sin",
+    "Sqrt",
+    "Tanh",
+):
+    TRANSLATORS[_kind] = _unary(_kind.upper())
+for _kinds, _function in {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+    "And BitwiseAnd": operator.and_,
+    "Or BitwiseOr": operator.or_,
+    "Xor BitwiseXor": operator.xor,
+    "Equal": Value.equals,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}.items():
+    translates(*_kinds.split())(_binary(_function))
+
+
+def _log1p(x: Value) -> Value:
+    """The quotient makes up for the rounding of 1 + x."""
+    u = 1 + x
+    return u.equals(1).where(x, u.equals(math.inf).where(x, u.apply("LOG") * (x / (u - 1))))
+
+
+def _expm1(x: Value) -> Value:
+    return (x * 0.5).apply("TANH") * (x.apply("EXP") + 1)
+
+
+def _cosh(x: Value) -> Value:
+    root = (abs(x) * 0.5).apply("EXP")  # exp(x) itself would overflow too soon
+    return root * 0.5 * root + 0.5 / root / root
+
+
+def _signed_as(x: Value, magnitude: Value) -> Value:
+    return (x < 0).where(-magnitude, magnitude)
+
+
+def _asinh(x: Value) -> Value:
+    a = abs(x)
+    near = _log1p(a + a * a / (1 + (a * a + 1).apply("SQRT")))
+    return _signed_as(x, (a > 1e9).where(a.apply("LOG") + math.log(2), near))
+
+
+def _acosh(x: Value) -> Value:
+    near = _log1p(x - 1 + (x - 1).apply("SQRT") * (x + 1).apply("SQRT"))
+    return (x > 1e9).where(x.apply("LOG") + math.log(2), near)
+
+
+def _softplus(x: Value) -> Value:
+    return x.maximum(0) + _log1p((-abs(x)).apply("EXP"))
+
+
+def _gelu(x: Value, *, approximate: str = "none") -> Value:
+    if chosen({"none": False, "tanh": True}, "approximate", approximate):
+        return (
+            x * 0.5 * ((x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi))).apply("TANH") + 1)
+        )
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply("ERF") + 1)
+
+
+def _hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return (x * alpha + beta).maximum(0).minimum(1)
+
+
+_IN_STEPS: dict[str, Translator] = {
+    "Acos": lambda x: ((1 - x) / (1 + x)).apply("SQRT").apply("ATAN") * 2,
+    "Acosh": _acosh,
+    "Asin": lambda x: (x / ((1 - x) * (1 + x)).apply("SQRT")).apply("ATAN"),
+    "Asinh": _asinh,
+    "Atanh": lambda x: _signed_as(x, _log1p(abs(x) * 2 / (1 - abs(x))) * 0.5),
+    "Celu": lambda x, *, alpha=1.0: (x < 0).where(_expm1(x / alpha) * alpha, x),
+    "Cosh": _cosh,
+    "Elu": lambda x, *, alpha=1.0: (x < 0).where(_expm1(x) * alpha, x),
+    "Expm1": _expm1,
+    "Gelu": _gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
+    "LeakyRelu": lambda x, *, alpha=0.01: (x < 0).where(x * alpha, x),
+    "Log1p": _log1p,
+    "Mean": lambda *terms: reduce(operator.add, terms) / len(terms),
+    "Mish": lambda x: x * _softplus(x).apply("TANH"),
+    "Selu": lambda x, *, alpha=1.67326319, gamma=1.05070102: (x < 0).where(_expm1(x) * alpha, x) * gamma,
+    "Sinh": lambda x: x.apply("TANH") * _cosh(x),
+    "Softplus": _softplus,
+    "Tan": lambda x: x.apply("SIN") / x.apply("COS"),
+}
+TRANSLATORS |= {kind: in_fp32(translator) for kind, translator in _IN_STEPS.items()}  # type: ignore[arg-type]
+TRANSLATORS |= {
+    "Abs": lambda x: abs(x),
+    "BitCast": lambda x, *, to: x.bitcast(dtype_of(to)),
+    "BitwiseNot": lambda x: ~x,
+    "IsNaN": lambda x: ~x.equals(x),
+    "Max": lambda *terms: reduce(Value.maximum, terms),
+    "Min": lambda *terms: reduce(Value.minimum, terms),
+    "Neg": lambda x: -x,
+    "Not": lambda x: ~x,
+    "PRelu": lambda x, slope: (x < 0).where(x * slope, x),
+    "Relu": lambda x: x.maximum(0),
+    "Sign": lambda x: (x > 0).where(Value.of(1, x.dtype), x if x.dtype.kind == "u" else (x < 0).where(-1, x)),
+    "Sum": lambda *terms: reduce(operator.add, terms),
+    "Where": lambda condition, a, b: condition.where(a, b),
+}
+
+
+@translates("Cast")
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return converted(x, dtype_of(to), saturate)
+
+
+@translates("CastLike")
+def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return converted(x, target.dtype, saturate)
+
+
+def converted(x: Value, dtype: DType, saturate: int) -> Value:
+    if saturate and dtype in FLOATS and dtype.itemsize == 1:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = x.cast(FP32).maximum(-largest).minimum(largest)
+    return x.cast(dtype)
+
+
+@translates("Clip")
+def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
+
+
+@translates("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = widened(x)
+    return x.equals(-math.inf if detect_negative else math.nan) | x.equals(math.inf if detect_positive else math.nan)
+
+
+@translates("Mod")
+def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = elementwise("REMAINDER", a, b) if a.is_float else a - a / b * b
+    if fmod or a.dtype.kind == "u":
+        return rest
+    zero = (b < 0).where(Value.of(-0.0 if a.is_float else 0, a.dtype), 0)
+    return rest.equals(0).where(zero, ((rest < 0) ^ (b < 0)).where(rest + b, rest))
+
+
+@translates("Pow")
+def power(x: Value, y: Value) -> Value:
+    if (exponent := y.number()) in (1, 2, 3, 4):
+        result = reduce(operator.mul, [widened(x)] * int(exponent or 0)).cast(x.dtype)
+        return result.expand(y.shape)
+    if x.is_float:
+        return elementwise("POW", widened(x), y.cast(widened(x).dtype)).cast(x.dtype)
+    if not y.is_float:
+        return _whole_power(x, y)
+    # FP32's power is a little off, which matters where the true one is whole.
+    inexact = elementwise("POW", x.cast(FP32), y.cast(FP32)).cast(x.dtype)
+    return y.equals(y.apply("FLOOR")).where(_whole_power(x, y.cast(INT32)), inexact)
+
+
+def _whole_power(x: Value, y: Value) -> Value:
+    """By squaring. An exponent of 64 or more overflows, unless the base is 0, 1 or -1."""
+    result, square = full((), 1, x.dtype), x
+    for bit in range(6):
+        result, square = (y & 1 << bit).equals(0).where(result, result * square), square * square
+    result = x.equals(0).where(y.equals(0).cast(x.dtype), result)
+    return ((y < 0) & (abs(x) > 1)).where(0, result)
+
+
+@translates("BitShift")
+def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
+    """A shift that is negative, or as long as the type, leaves only what the sign fills in."""
+    inside = (y >= 0) & (y < 8 * x.dtype.itemsize)
+    if chosen({"LEFT": True, "RIGHT": False}, "direction", direction):
+        return inside.where(elementwise("LOGICAL_LEFT_SHIFT", x, y), 0)
+    fill = full((), 0, x.dtype) if x.dtype.kind == "u" else -(x < 0).cast(x.dtype)
+    return inside.where(elementwise("LOGICAL_RIGHT_SHIFT", x ^ fill, y), 0) ^ fill

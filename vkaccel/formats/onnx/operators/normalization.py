@@ -1,0 +1,112 @@
+"""Softmax and the normalizations, spelled so that the passes fuse them."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from vkaccel.formats.onnx.operators.elementwise import power
+from vkaccel.formats.onnx.operators.reductions import arg_max, mean
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, Translator, in_fp32, translates, widened
+from vkaccel.formats.onnx.values import Value, positions
+from vkaccel.graph.dtypes import FP32
+
+
+def norm(x: Value, p: int, axes: Sequence[int]) -> Value:
+    total = power(abs(x), Value.of(p, FP32)).reduce("SUM", axes)
+    return total.apply("SQRT") if p == 2 else power(total, Value.of(1 / p, FP32))
+
+
+def _softmax(x: Value, axis: int) -> Value:
+    powers = (x - x.reduce("MAX", [axis])).apply("EXP")
+    return powers * powers.reduce("SUM", [axis]).apply("RECIPROCAL")
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    below = x - x.reduce("MAX", [axis])
+    return below - below.apply("EXP").reduce("SUM", [axis]).apply("LOG")
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    return arg_max(x, axis=axis).equals(positions(x.shape[axis]).along(axis, x.rank)) if x.size else x
+
+
+def _along_axis(function: Callable[[Value, int], Value]) -> Translator:
+    @in_fp32
+    def translate(x: Value, *, axis: int | None = None, call: Call) -> Value:
+        if call.node.version >= 13:
+            return function(x, -1 if axis is None else axis)
+        axis = x.axis(1 if axis is None else axis)  # these versions take the axes from there on as one
+        return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), axis).reshape(*x.shape)
+
+    return translate
+
+
+TRANSLATORS |= {
+    "Softmax": _along_axis(_softmax),
+    "LogSoftmax": _along_axis(_log_softmax),
+    "Hardmax": _along_axis(_hardmax),
+}
+
+
+def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """With the mean, and the reciprocal of the standard deviation."""
+    centre = mean(x := widened(x), axes)
+    offsets = x - centre
+    factor = (mean(offsets * offsets, axes) + epsilon).apply("RSQRT")
+    return offsets * factor, centre, factor
+
+
+@translates("LayerNormalization")
+def layer_norm(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value] | None:
+    if stash_type != 1:
+        return None
+    y, *statistics = _standardized(x, range(x.axis(axis), x.rank), epsilon)
+    y = y * widened(scale)
+    return [(y if bias is None else y + widened(bias)).cast(x.dtype), *statistics]
+
+
+@translates("RMSNormalization")
+def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    x = widened(x)
+    factor = (mean(x * x, range(x.axis(axis), x.rank)) + epsilon).apply("RSQRT")
+    return (x * factor * widened(scale)).cast(scale.dtype)
+
+
+@translates("InstanceNormalization")
+@in_fp32
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return _standardized(x, range(2, x.rank), epsilon)[0] * scale.along(1, x.rank) + bias.along(1, x.rank)
+
+
+@translates("BatchNormalization")
+def batch_norm(
+    x: Value, *vectors: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Value]:
+    wide, (scale, bias, centre, variance), running = widened(x), (widened(v).along(1, x.rank) for v in vectors), []
+    if training_mode:
+        axes, old = [0, *range(2, x.rank)], (centre, variance)
+        centre = mean(wide, axes)
+        variance = mean((wide - centre) * (wide - centre), axes)
+        for before, now, like in zip(old, (centre, variance), vectors[2:], strict=True):
+            running.append((before * momentum + now * (1 - momentum)).reshape(*like.shape).cast(like.dtype))
+    return [((wide - centre) * (scale / (variance + epsilon).apply("SQRT")) + bias).cast(x.dtype), *running]
+
+
+@translates("LpNormalization")
+@in_fp32
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    length = norm(x, p, [axis])
+    return length.equals(0).where(0, x / length)
+
+
+@translates("LRN")
+@in_fp32
+def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
+    channels = x.shape[1]
+    before, after = min((size - 1) // 2, channels), min(size // 2, channels)
+    squares = (x * x).pad([(before, after) if axis == 1 else (0, 0) for axis in range(x.rank)])
+    total = reduce(operator.add, (squares.part(1, range(i, i + channels)) for i in range(before + after + 1)))
+    return x / power(total * (alpha / size) + bias, Value.of(beta, FP32))

@@ -1,0 +1,121 @@
+"""Pools."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from vkaccel.formats.onnx.operators.indexing import take, take_along
+from vkaccel.formats.onnx.operators.normalization import norm
+from vkaccel.formats.onnx.operators.reductions import arg_max, mean
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, in_fp32, translates, widened
+from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
+from vkaccel.formats.onnx.values import Value, emit, extremes, positions
+from vkaccel.graph.dtypes import INT32, INT64, Array
+
+TRANSLATORS |= {
+    "GlobalAveragePool": in_fp32(lambda x: mean(x, range(2, x.rank))),
+    "GlobalLpPool": in_fp32(lambda x, *, p=2: norm(x, p, range(2, x.rank))),
+    "GlobalMaxPool": lambda x: x.reduce("MAX", range(2, x.rank)),
+}
+
+
+def _is_plain(x: Value, geometry: Sequence[Window]) -> bool:
+    """Whether the Graph's pools can do it."""
+    inside = all(w.dilation == 1 and 0 <= w.before < w.taps and w.overhang < w.taps for w in geometry)
+    return inside and len(geometry) <= 2 and x.size > 0
+
+
+def _pooled(kind: str, x: Value, geometry: Sequence[Window]) -> Value:
+    image, geometry = as_image(x, geometry)
+    shape = (x.shape[0], *(window.outputs for window in geometry), x.shape[1])
+    settings, kernel = [np.zeros(1, x.dtype)] * 2 * (kind == "AVG_POOL2D"), tuple(window.taps for window in geometry)
+    return from_image(
+        emit(kind, [image], shape, x.dtype, None, settings=settings, kernel=kernel, **sliding(geometry)), x.rank
+    )
+
+
+def _places(window: Window) -> Array:
+    """Of each tap of each output."""
+    taps = positions(window.outputs * window.taps).needed().reshape(-1, window.taps)
+    return np.asarray(taps // window.taps * window.stride + taps % window.taps * window.dilation - window.before)
+
+
+def _patches(x: Value, geometry: Sequence[Window], fill: float) -> Value:
+    """[batch, channels, outputs..., taps]"""
+    for axis, window in reversed(list(enumerate(geometry, start=2))):
+        places = _places(window)
+        places = np.where((places >= 0) & (places < window.size), places, window.size).astype(INT32)
+        x = take(x.pad([(0, other == axis) for other in range(x.rank)], fill), Value.of(places), axis)
+    x = x.transpose([0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
+    return x.reshape(*x.shape[: 2 + len(geometry)], math.prod(window.taps for window in geometry))
+
+
+def _counts(geometry: Sequence[Window], with_pads: bool) -> Array:
+    bounds = ((-w.before * with_pads, w.size + w.after * with_pads) for w in geometry)
+    inside = (((low <= p) & (p < high)).sum(1) for p, (low, high) in zip(map(_places, geometry), bounds, strict=True))
+    return np.asarray(reduce(np.multiply.outer, inside), np.float32)
+
+
+@translates("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    storage_order: int = 0,
+    strides: Sequence[int] = (),
+    call: Call,
+) -> list[Value]:
+    geometry = windows(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
+    if _is_plain(x, geometry) and not call.wants(1):
+        return [_pooled("MAX_POOL2D", x, geometry)]
+    patches = _patches(x, geometry, extremes(x.dtype)[0])
+    largest = patches.reduce("MAX", [-1])
+    if not call.wants(1):
+        return [largest.at(-1, 0)]
+    order = [0, 1, *range(2, x.rank)[:: -1 if storage_order else 1]]
+    places = _patches(positions(x.size, INT32).reshape(*(x.shape[a] for a in order)).transpose(order), geometry, -1)
+    first = arg_max(patches.equals(largest) & (places >= 0), axis=-1)
+    return [largest.at(-1, 0), take_along(places, first, -1).at(-1, 0).cast(INT64)]
+
+
+@translates("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    geometry = windows(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
+    counts = _counts(geometry, bool(count_include_pad))
+    if not _is_plain(x, geometry):
+        return (_patches(widened(x), geometry, 0).reduce("SUM", [-1], keep=False) / Value.of(counts)).cast(x.dtype)
+    means, shares = _pooled("AVG_POOL2D", x, geometry), _counts(geometry, False) / counts
+    return means if (shares == 1).all() else (widened(means) * Value.of(shares)).cast(x.dtype)
+
+
+@translates("LpPool")
+@in_fp32
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    p: int = 2,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    geometry = windows(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
+    return norm(_patches(x, geometry, 0), p, [-1]).at(-1, 0)

@@ -1,0 +1,86 @@
+"""Reductions, and running totals."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, translates, widened
+from vkaccel.formats.onnx.values import Value, emit, integer, integers, without
+from vkaccel.graph.dtypes import FP32, INT32, INT64, is_wide
+
+
+def mean(x: Value, axes: Sequence[int]) -> Value:
+    return x.reduce("SUM", axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _real(x: Value) -> Value:
+    return widened(x) if x.is_float else x.cast(FP32)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    largest = (x := _real(x)).reduce("MAX", axes)
+    shift = (abs(largest) < math.inf).where(largest, 0)
+    return (x - shift).apply("EXP").reduce("SUM", axes).apply("LOG") + shift
+
+
+def _reduction(total: Callable[[Value, Sequence[int]], Value]) -> Translator:
+    def translate(
+        x: Value, axes: Value | Sequence[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        listed = {x.axis(axis) for axis in integers(axes or ())} or set(range(0 if noop_with_empty_axes else x.rank))
+        result = total(x, sorted(listed)).cast(x.dtype)
+        return result if keepdims else result.reshape(*(size for i, size in enumerate(x.shape) if i not in listed))
+
+    return translate
+
+
+_TOTALS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
+    "L1": lambda x, axes: abs(x).reduce("SUM", axes),
+    "L2": lambda x, axes: (_real(x) * _real(x)).reduce("SUM", axes).apply("SQRT"),
+    "LogSum": lambda x, axes: _real(x).reduce("SUM", axes).apply("LOG"),
+    "LogSumExp": _log_sum_exp,
+    "Max": lambda x, axes: x.reduce("MAX", axes),
+    "Mean": lambda x, axes: mean(widened(x), axes),
+    "Min": lambda x, axes: x.reduce("MIN", axes),
+    "Prod": lambda x, axes: x.reduce("PRODUCT", axes),
+    "Sum": lambda x, axes: x.reduce("SUM", axes),
+    "SumSquare": lambda x, axes: (widened(x) * widened(x)).reduce("SUM", axes),
+}
+TRANSLATORS |= {f"Reduce{name}": _reduction(total) for name, total in _TOTALS.items()}
+
+
+@translates("ArgMax")
+def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    axis = x.axis(axis)
+    if not (size := x.shape[axis]):
+        raise ValueError("the axis is empty")
+    if is_wide(x.dtype):
+        x = x.equals(x.reduce("MAX", [axis]))
+    terms = x.part(axis, range(size)[:: -1 if select_last_index else 1])
+    found = emit("ARGMAX", [terms], without(x.shape, axis), INT32, axis=axis)
+    found = (size - 1 - found if select_last_index else found).cast(INT64)
+    return found.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]) if keepdims else found
+
+
+@translates("ArgMin")
+def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    return arg_max(-x if x.is_float else ~x, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+
+
+def _running(combine: Callable[[Value, Value], Value], neutral: int) -> Translator:
+    def translate(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        """Each step doubles the number of terms that a total covers."""
+        along = x.axis(integer(axis))
+
+        def shifted(totals: Value, distance: int) -> Value:
+            width = (-distance, distance) if reverse else (distance, -distance)
+            return totals.pad([width if other == along else (0, 0) for other in range(x.rank)], neutral)
+
+        totals = shifted(widened(x), 1) if exclusive and x.size else widened(x)
+        for power in range(max(x.shape[along] - 1, 0).bit_length()):
+            totals = combine(totals, shifted(totals, 1 << power))
+        return totals.cast(x.dtype)
+
+    return translate
+
+
+TRANSLATORS |= {"CumSum": _running(Value.__add__, 0), "CumProd": _running(Value.__mul__, 1)}
