@@ -6,8 +6,10 @@ GLSLANG ?= .tools/glslang-$(GLSLANG_VERSION)/bin/glslang
 MESA26 := .tools/mesa26
 PEERS := .tools/peers
 NETWORKS := .tools/networks
+MODELS := .tools/models
+NEWEST := .tools/newest
 
-.PHONY: demo test conformance lint bench shaders setup system mesa26
+.PHONY: demo test conformance onnx-suite models lint bench shaders setup system mesa26
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -18,6 +20,14 @@ test: setup
 # The official TOSA suite. It resumes where it stopped; ARGS=--help lists its options.
 conformance: setup
 	$(BIN)/python -m tests.conformance $(ARGS)
+
+# ONNX's official node tests. tosa-tools holds the usual environment to an older onnx.
+onnx-suite: $(NEWEST)/.done
+	$(NEWEST)/bin/python -m tests.onnx.node_suite $(or $(ARGS),--least 1400)
+
+# Published models against ONNX Runtime. They are downloaded from Hugging Face.
+models: $(NEWEST)/.done $(MODELS)/.done
+	$(NEWEST)/bin/pytest -s tests/models/test_models.py $(ARGS)
 
 lint: $(VENV)/.done
 	$(BIN)/ruff check .
@@ -42,6 +52,19 @@ $(VENV)/.done: pyproject.toml | system
 	@echo "Installing vkaccel and its development tools into $(VENV)"
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+$(NEWEST)/.done: pyproject.toml | system
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable '.[test]' onnx==1.24.0 huggingface_hub tokenizers
+	@touch $@
+
+$(MODELS)/.done:
+	@echo "Exporting three models with PyTorch into $(MODELS)"
+	$(PYTHON) -m venv $(MODELS)/exporter
+	$(MODELS)/exporter/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript
+	$(MODELS)/exporter/bin/python examples/export_models.py $(MODELS)
+	rm -rf $(MODELS)/exporter
 	@touch $@
 
 # pnnx asks for PyTorch, which its converter binary does not need.

@@ -1,13 +1,15 @@
-"""Rewrites the table in docs/operators.md from the operator rules. Usage: python -m scripts.operator_table"""
+"""Rewrites the tables in docs/operators.md and docs/onnx.md. Usage: python -m scripts.operator_table"""
 
 from itertools import groupby
 from pathlib import Path
 
+from vkaccel.formats.onnx.operators import FAMILIES, TRANSLATORS
 from vkaccel.graph import dtypes
 from vkaccel.graph.rules import PUBLIC_RULES
 from vkaccel.graph.signatures import REQUIRED, Rule, dtype_of
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
+ONNX_PAGE, ONNX_HEADING = PAGE.with_name("onnx.md"), "| Family | Operators |\n|---|---|\n"
 HEADING = "| Operators | Operands | Attributes | Types |\n|---|---|---|---|\n"
 NAMES = {
     dtype: str(dtype).replace("float", "fp").replace("bfp", "bf").replace("int64", "int48") for dtype in dtypes.ALL
@@ -36,5 +38,16 @@ def page() -> str:
     return PAGE.read_text("utf-8").partition(HEADING)[0] + HEADING + "".join(rows)
 
 
+def onnx_page() -> str:
+    kinds = {
+        title: sorted(kind for kind, translator in TRANSLATORS.items() if translator.__module__ == module.__name__)
+        for title, module in FAMILIES.items()
+    }
+    assert sum(map(len, kinds.values())) == len(TRANSLATORS)
+    rows = (f"| {title} | {', '.join(group)} |\n" for title, group in kinds.items())
+    return ONNX_PAGE.read_text("utf-8").partition(ONNX_HEADING)[0] + ONNX_HEADING + "".join(rows)
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), "utf-8")
+    ONNX_PAGE.write_text(onnx_page(), "utf-8")

@@ -20,7 +20,7 @@ const uint VALUES = 0, POSITIONS = 1;
 // An unsigned number that follows the values' order, high half first. NaN is the largest.
 uvec2 key_at(uint row, uint position) {
     Quad value = load_element(VALUES, row_start(VALUES, row) + int(position));
-    uint type = TYPE_OF(FORM_0), low = value.low.x;
+    uint type = TYPE_OF(form(VALUES)), low = value.low.x;
     uvec2 key = uvec2(value.high.x ^ (type == TYPE_UINT64 ? 0 : SIGN), low);
     if (type >= TYPE_FLOAT8_E4M3FN) key = uvec2(is_nan(value.low).x, low >= SIGN ? SIGN - (low & ~SIGN) : SIGN + low);
     if (type >= TYPE_FLOAT8_E4M3FN) key.y &= key.x - 1;
@@ -50,5 +50,5 @@ void work(uint item) {
         end = ahead ? end : middle;
     }
     int start = row_start(TARGET, row) + int(list / 2 * geometry.merged_entries + entry + before);
-    if (entry + before < geometry.kept) target_words[start] = position;
+    if (entry + before < geometry.kept) store(start, 0, run_of(quad(uvec4(position))));
 }

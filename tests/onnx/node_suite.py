@@ -47,8 +47,9 @@ def run(name):
 
 def outcome(name):
     try:
+        validation_messages.clear()
         run(name)
-        assert not validation_messages, validation_messages.pop()
+        assert not validation_messages, validation_messages[0]
     except vkaccel.UnsupportedError as error:
         return "unsupported", str(error)
     except Exception as error:

@@ -46,7 +46,9 @@ def graph_and_inputs(
 
 
 def _shapes(specs: Sequence[TensorSpec], given: Mapping[str, Array], dims: Sequence[str]) -> list[Shape]:
-    symbols: dict[object, None] = dict.fromkeys(size for spec in specs for size in spec.shape if not isinstance(size, int))
+    symbols: dict[object, None] = dict.fromkeys(
+        size for spec in specs for size in spec.shape if not isinstance(size, int)
+    )
     sizes: dict[object, int] = {}
     for spec in specs:
         if spec.name in given:
@@ -58,7 +60,7 @@ def _shapes(specs: Sequence[TensorSpec], given: Mapping[str, Array], dims: Seque
         if name not in symbols or not size.isdecimal() or len(size) > 10:
             raise InputError(f"{option!r} is not NAME=SIZE with a symbolic dimension; the model has {list(symbols)}")
         sizes[name] = int(size)
-    if unset := [symbol for symbol in symbols if symbol not in sizes and symbol not in ANY_AXES]:
+    if unset := [symbol for symbol in symbols if symbol not in sizes and symbol != ANY_AXES[0]]:
         print(printable(f"vkaccel: taking 1 for {unset}; --dim NAME=SIZE sets another size."), file=sys.stderr)
     return [
         given[name].shape if name in given else tuple(sizes.get(size, 1) if size in symbols else size for size in shape)

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from vkaccel.diagnostics.oracles import ascending_sum, attention_weights, for_each_head, matmul_error
 from vkaccel.graph.builder import GraphBuilder
+from vkaccel.graph.draft import Draft
 from vkaccel.graph.dtypes import BF16, FP8E4M3, FP16, FP32, INT8, Array
 from vkaccel.graph.ir import Graph, TensorSpec
 from vkaccel.passes.fusion import fuse
@@ -50,6 +51,7 @@ def cases() -> Iterator[Case]:
     yield _case("RFFT2D", [x[None, :64, :128]], np.fft.rfft2(wide[None, :64, :128]).real, 1e-5)
 
     yield _softmax(x)
+    yield _top_k(x, 20)
     q, keys, v = (random.standard_normal(shape, FP32) for shape in ((1, 2, 5, 40), (1, 1, 1100, 40), (1, 1, 1100, 24)))
     yield _case("ATTENTION", [q, keys, v], attention_weights(q, keys, 0.25)[0] @ for_each_head(v, q), 1e-5, scale=0.25)
 
@@ -104,6 +106,13 @@ def _softmax(x: Array) -> Case:
     raised = builder.exp(builder.sub(operand, builder.reduce_max(operand, axis=1)))
     graph = builder.build(builder.mul(raised, builder.reciprocal(builder.reduce_sum(raised, axis=1))))
     return Case("softmax", fuse(graph), {"x": x}, _matches(powers / powers.sum(1, keepdims=True), 1e-5))
+
+
+def _top_k(x: Array, k: int) -> Case:
+    draft = Draft()
+    operand = draft.declare(x.shape, x.dtype, "x")
+    graph = draft.graph([operand], [draft.apply("TOPK", operand, k=k)])
+    return Case("TOPK", graph, {"x": x}, _matches(np.argsort(-x, stable=True)[:, :k].astype(np.int32), 0))
 
 
 def _matmul(*operands: Array, frozen: bool) -> Case:

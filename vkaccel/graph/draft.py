@@ -20,6 +20,7 @@ class Draft:
         self.tensors = dict(graph.tensors if graph else {})
         self.constants = dict(graph.constants if graph else {})
         self.operators: list[Operator] = []
+        self.producers: dict[str, Operator] = {}  # of the results of `add`
         self.stem = "value"  # of the names that it makes up
         self._declared: dict[Hashable, TensorSpec] = {}  # the constants
 
@@ -41,6 +42,7 @@ class Draft:
         """An operator with one result, which the caller has worked out."""
         result, inputs = self.declare(shape, dtype), tuple(spec.name for spec in operands)
         self.operators.append(Operator(kind, inputs, (result.name,), {**RULES[kind].attributes, **attributes}))
+        self.producers[result.name] = self.operators[-1]
         return result
 
     def apply_all(

@@ -132,7 +132,7 @@ def _convolve(
         raise UnsupportedError("a padded row of the input has more than 2**31 elements; use less padding")
     length, segments = joined * channels, weights.size // (features * joined * channels)
     sizes = Product(1, pixels, features, segments * round_up(length, 4))
-    tiling = choose_tiling(sizes, planner.limits, planner.strict, product_type(x.dtype) == INT48, length)
+    tiling = choose_tiling(sizes, planner, product_type(x.dtype) == INT48, length)
     image = with_contiguous_rows(planner, reshaped(planner, x, (*x.shape[:-2], x.shape[-2] * channels)))
     patches = _Patches(image, [*outer, along_x], length, tiling.load, whole_loads=channels % tiling.load == 0)
 

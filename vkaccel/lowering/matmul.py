@@ -9,7 +9,7 @@ from vkaccel.lowering.copying import dense, padded, reshaped, with_contiguous_ro
 from vkaccel.lowering.elementwise import evaluate
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled, views_in, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor
-from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_burst, choose_slice, choose_tiling
+from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_burst, choose_slice, choose_tiling, steadied
 from vkaccel.lowering.plan import Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.reduction import reduce
@@ -91,7 +91,7 @@ def multiply_matrices(
         return
     target = reshaped(planner, target, product[:3])
     formula = with_views(formula, lambda view: reshaped(planner, view, product[:3]))
-    tiling = choose_tiling(product, planner.limits, planner.strict, product_type(a.dtype) == INT48, product.k)
+    tiling = choose_tiling(product, planner, product_type(a.dtype) == INT48, product.k)
     rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
     on_cpu = tiling.kernel == "matmul_lanes"
     roomy = 2 * max(a.nbytes, b.nbytes) < planner.limits.max_allocation
@@ -183,7 +183,7 @@ def multiply(
             constants |= {"RAGGED": own.k % tiling.step != 0, "RESUME": ks.start % depth != 0}
             constants |= {"RHS_DEPTH": packing.depth}
             if tiling.kernel == "matmul_lanes":
-                constants["BURST"] = choose_burst(whole, tiling, len(program.steps))
+                constants["BURST"] = choose_burst(steadied(whole, planner), tiling, len(program.steps))
                 constants["FUSES"] = planner.limits.fuses_multiply_add
             constants |= {"RHS_IS_VECTOR": True} if is_vector else {}
             constants |= dict(zip(("BATCH", "M", "N", "K"), whole, strict=True)) if specialized and own == whole else {}
@@ -205,7 +205,7 @@ def multiply(
 
         k_grains = (depth, tiling.step, max(lhs.k_grain, packing.depth))[slices == 1 :] if may_cut else ()
         last_rows = Axis(row_axes[-1], (tiling.rows, 1) if may_cut else (tiling.rows,))
-        column_axis = Axis(n, (rhs.shape[3] if packed else tiling.columns,))
+        column_axis = Axis(n, (math.lcm(rhs.shape[3], tiling.columns) if packed else tiling.columns,))
         planner.emit([Axis(batch), *map(Axis, row_axes[:-1]), last_rows, column_axis, Axis(whole.k, k_grains)], build)
 
     if slices == 1:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vkaccel.lowering.limits import INT64, SHUFFLE, DeviceLimits
 from vkaccel.lowering.plan import VECTOR_BYTES, ceil_div, round_up
+from vkaccel.lowering.planner import Planner
 
 
 class Product(NamedTuple):
@@ -42,12 +43,25 @@ _BUSY_WORKGROUPS = {"cpu": 16, "gpu": 256}
 _MIN_SLICE_TRIPS = {"cpu": 512, "gpu": 16}
 
 
-def choose_tiling(product: Product, limits: DeviceLimits, strict: bool, wide: bool, stretch: int) -> Tiling:
+def steadied(product: Product, planner: Planner) -> Product:
+    """The product to choose for. Where shapes vary, M takes few values, so that a new one rarely needs a pipeline."""
+    if not planner.shapes_vary or product.m == 1:
+        return product
+    return product._replace(m=128 if planner.on_cpu else 8 if product.m <= 8 else 128 if product.m <= 1024 else 4096)
+
+
+def choose_tiling(product: Product, planner: Planner, wide: bool, stretch: int) -> Tiling:
     """`wide` sums have 64 bits. A row of lhs comes in contiguous stretches, each filled up to whole loads."""
+    tiling = _fitted(steadied(product, planner), planner.limits, planner.strict, wide, stretch, planner.shapes_vary)
+    # With one width of panel, every M uses the same copy of the weights.
+    return replace(tiling, panel=64 * (product.n >= 64)) if planner.shapes_vary and not planner.on_cpu else tiling
+
+
+def _fitted(product: Product, limits: DeviceLimits, strict: bool, wide: bool, stretch: int, narrow: bool) -> Tiling:
     if limits.kernel_class == "cpu":
         lanes = limits.lanes
         if {SHUFFLE, INT64} <= limits.features and (product.n > lanes or (product.n > 1 and product.m >= 2 * lanes)):
-            return _lanes(product, lanes, wide, stretch)
+            return _lanes(product, lanes, wide, stretch, 1 if narrow else 4)
         return _thin(product, invocations=lanes, sharers=1)
     if min(product.m, product.n) > 8:
         return _tiles(product, limits)
@@ -77,7 +91,7 @@ def choose_burst(product: Product, tiling: Tiling, steps: int) -> int:
     return max(size for size in range(1, rows + 1) if rows % size == 0 and (size == 1 or size * vectors <= 4))
 
 
-def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
+def _lanes(product: Product, lanes: int, wide: bool, stretch: int, most_vectors: int) -> Tiling:
     # A larger tile shares out the cost of loads, but its code is slower to compile and to fetch.
     quads = 32 if min(product.m, product.n, product.k) >= 256 and not wide else 16
     load = 8 if round_up(stretch, 8) <= 1.1 * round_up(stretch, 4) else 4
@@ -93,7 +107,7 @@ def _lanes(product: Product, lanes: int, wide: bool, stretch: int) -> Tiling:
         return tiling.tiles(product) * tiling.rows * tiling.columns * (1.25 if tiling.constants["DOWN"] else 1)
 
     rows, vectors = _even_share(product.m, quads), _even_share(ceil_div(product.n, 4), 6)
-    across = tiling(rows, _even_share(ceil_div(product.n, 4 * lanes), min(4, max(1, quads // rows))), False)
+    across = tiling(rows, _even_share(ceil_div(product.n, 4 * lanes), min(most_vectors, max(1, quads // rows))), False)
     down = tiling(_even_share(ceil_div(product.m, lanes), min(6, 18 // vectors)), vectors, True)
     return min(across, down, key=cost)
 

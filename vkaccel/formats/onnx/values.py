@@ -147,11 +147,14 @@ class Value:
 
     def pad(self, widths: Sequence[tuple[int, int]], fill: float = 0) -> "Value":
         """A negative width cuts."""
-        x = self
+        x, added = self, []
         for axis, (size, (before, after)) in enumerate(zip(self.shape, widths, strict=True)):
-            x = x.part(axis, range(max(-before, 0), size + min(after, 0)))
+            if (total := before + size + after) < 0:
+                raise ValueError(f"pads of {before} and {after} cut off more than {size} elements")
+            x, before = x.part(axis, range(max(-before, 0), size + min(after, 0))), min(max(before, 0), total)
+            added.append((before, total - before - x.shape[axis]))
         x, order = x.lying()
-        widths = [(max(widths[axis][0], 0), max(widths[axis][1], 0)) for axis in inverse(order)]
+        widths = [added[axis] for axis in inverse(order)]
         shape = tuple(size + sum(width) for size, width in zip(x.shape, widths, strict=True))
         if x.size == 0 or shape == x.shape:
             return (x if shape == x.shape else full(shape, fill, x.dtype)).transpose(order)

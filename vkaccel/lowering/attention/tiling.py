@@ -42,6 +42,7 @@ class Tile(NamedTuple):
 def choose_tile(planner: Planner, q: View, v: View) -> Tile:
     """`q` is grouped. The tile does not depend on the number of keys, and takes few forms as the queries grow."""
     limits, rows, dim, width = planner.limits, q.shape[2] * q.shape[3], q.shape[4], v.shape[-1]
+    rows = max(rows, 128) if planner.shapes_vary and q.shape[2] > 1 else rows
     shuffles = planner.loads_texels("attention")
     lanes = limits.lanes if shuffles else min((32, 16, 8), key=lambda n: round_up(width, 4 * n) * (1 + width / n / 256))
     run = 8 if v.dtype.itemsize == 2 and width % (8 * lanes) == 0 else 4

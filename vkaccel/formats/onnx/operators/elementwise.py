@@ -6,10 +6,11 @@ from functools import reduce
 
 import ml_dtypes
 
+from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, chosen, in_fp32, translates, widened
 from vkaccel.formats.onnx.protos import dtype_of
-from vkaccel.formats.onnx.values import Value, elementwise, full
-from vkaccel.graph.dtypes import FLOATS, FP32, INT32, DType
+from vkaccel.formats.onnx.values import Value, current_draft, elementwise, full
+from vkaccel.graph.dtypes import FLOATS, FP32, INT4, INT32, DType
 
 
 def _unary(kind: str) -> Translator:
@@ -27,7 +28,6 @@ for _kind in (
     "Erf",
     "Exp",
     "Floor",
-    "Log",
     "Reciprocal",
     "Round",
     "Sigmoid",
@@ -57,6 +57,23 @@ def _log1p(x: Value) -> Value:
     """The quotient makes up for the rounding of 1 + x."""
     u = 1 + x
     return u.equals(1).where(x, u.equals(math.inf).where(x, u.apply("LOG") * (x / (u - 1))))
+
+
+@translates("Log")
+def logarithm(x: Value) -> Value:
+    """The total of a softmax is often 1 and very little more. Leaving out the 1 keeps the digits of its logarithm."""
+    draft, (total, order) = current_draft.get(), x.lying()
+    chain, name = [], total.stored.name if total.stored else ""
+    for kind, operand in (("REDUCE_SUM", 0), ("EXP", 0), ("SUB", 1), ("REDUCE_MAX", 0)):
+        if name not in draft.producers or draft.producers[name].kind != kind:
+            return x.apply("LOG")
+        chain.append(draft.producers[name])
+        name = chain[-1].inputs[operand]
+    if chain[2].inputs[0] != name or chain[3].attributes["axis"] != (axis := chain[0].attributes["axis"]):
+        return x.apply("LOG")
+    below = widened(Value.held_in(draft.tensors[chain[2].outputs[0]]))
+    ones, rest = below.equals(0).cast(FP32), below.equals(0).where(0, below.apply("EXP"))
+    return _log1p(ones.reduce("SUM", [axis]) - 1 + rest.reduce("SUM", [axis])).cast(x.dtype).transpose(order)
 
 
 def _expm1(x: Value) -> Value:
@@ -150,6 +167,8 @@ def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "
 
 
 def converted(x: Value, dtype: DType, saturate: int) -> Value:
+    if dtype == INT4 and x.is_float:
+        raise UnsupportedError("a cast from floats to int4 is undefined past 7; use QuantizeLinear, which saturates")
     if saturate and dtype in FLOATS and dtype.itemsize == 1:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = x.cast(FP32).maximum(-largest).minimum(largest)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from vkaccel.formats.onnx.operators.elementwise import power
+from vkaccel.formats.onnx.operators.elementwise import logarithm, power
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, Translator, in_fp32, translates, widened
 from vkaccel.formats.onnx.values import Value, positions
@@ -24,7 +24,7 @@ def _softmax(x: Value, axis: int) -> Value:
 
 def _log_softmax(x: Value, axis: int) -> Value:
     below = x - x.reduce("MAX", [axis])
-    return below - below.apply("EXP").reduce("SUM", [axis]).apply("LOG")
+    return below - logarithm(below.apply("EXP").reduce("SUM", [axis]))
 
 
 def _hardmax(x: Value, axis: int) -> Value:

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.indexing import take, take_along
 from vkaccel.formats.onnx.operators.normalization import norm
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
@@ -97,6 +98,11 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Value:
     geometry = windows(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
+    if count_include_pad and any(window.dilation > 1 and window.overhang > window.after for window in geometry):
+        raise UnsupportedError(
+            "with dilations and count_include_pad, ONNX's tests and ONNX Runtime disagree on the divisor of a window "
+            "that ceil_mode takes past the pads; make the pads cover it"
+        )
     counts = _counts(geometry, bool(count_include_pad))
     if not _is_plain(x, geometry):
         return (_patches(widened(x), geometry, 0).reduce("SUM", [-1], keep=False) / Value.of(counts)).cast(x.dtype)

@@ -66,7 +66,7 @@ def dequantize(
 @translates("DynamicQuantizeLinear")
 def quantize_dynamically(x: Value) -> list[Value]:
     least, most = x.reduce("MIN", range(x.rank), False).minimum(0), x.reduce("MAX", range(x.rank), False).maximum(0)
-    scale = most.equals(least).where(1, most - least) / 255
+    scale = most.equals(least).where(1, (most - least) / 255)
     zero = (0 - least / scale).apply("ROUND").maximum(0).minimum(255).cast(UINT8)
     return [quantize(x, scale, zero), scale, zero]
 

@@ -91,7 +91,7 @@ def _places(mode: str, size: int, count: int, length: float, region: Sequence[fl
     """Where each result lies in the input."""
     steps, (start, end) = positions(count).needed().astype(float), region
     centres = (steps + 0.5) * size / (length or 1)
-    across = steps * (size - 1) / (length - 1) if length != 1 else 0 * steps
+    across = steps * (size - 1) / (count - 1) if count > 1 else 0 * steps
     ways = {
         "half_pixel": centres - 0.5,
         "half_pixel_symmetric": centres - 0.5 + size / 2 * (1 - count / (length or 1)),

@@ -1,4 +1,4 @@
-"""Exports three Hugging Face models with torch.onnx, as users do: export.py FOLDER
+"""Exports three Hugging Face models with torch.onnx, as users do: export_models.py FOLDER
 
 It needs torch, transformers, onnx and onnxscript, and nothing of vkaccel's.
 """

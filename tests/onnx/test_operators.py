@@ -1,0 +1,149 @@
+"""Operators against ONNX Runtime and NumPy, at sizes and values that the official node tests do not reach."""
+
+import os
+
+import numpy as np
+import pytest
+
+import vkaccel
+from scripts import operator_table
+from tests.onnx import node_suite
+from tests.onnx.models import check, one_node, run
+from tests.support import normal
+
+SEEDS = range(int(os.environ.get("VKACCEL_TEST_SEEDS", "3")))
+
+
+def any_bits(seed, dtype, count=600):
+    """Of every magnitude, with the extremes among them."""
+    random, limits = np.random.default_rng(seed), np.iinfo(dtype)
+    values = random.integers(limits.min, limits.max, count, dtype) >> random.integers(0, limits.bits, count, dtype)
+    values[random.choice(count, 8)] = [limits.min, limits.max] * 4
+    return values
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.uint32])
+def test_wide_integers_keep_every_bit(device, dtype):
+    a, b = any_bits(0, dtype), any_bits(1, dtype)
+    b[(b == 0) | (b.astype(np.int64) == -1)] = 3
+    for kind, expected in {
+        "Sub": a - b,
+        "Mul": a * b,
+        "Div": (a - np.fmod(a, b)) // b,
+        "Less": a < b,
+        "Max": np.maximum(a, b),
+    }.items():
+        (result,) = run(*one_node(kind, [a, b], results=[expected.dtype]), device)
+        np.testing.assert_array_equal(result, expected, strict=True, err_msg=kind)
+    (floats,) = run(*one_node("Cast", [a], results=[np.float32], to=1), device)
+    assert floats.tolist() == a.astype(np.float32).tolist()
+    assert run(*one_node("ReduceMin", [a[a > 0]]), device)[0] == a[a > 0].min()
+
+
+def test_floats_truncate_to_int64_and_fmod_is_exact(device):
+    x = normal(0, 500) * 2 ** np.linspace(-5, 59, 500, dtype=np.float32)
+    assert run(*one_node("Cast", [x], results=[np.int64], to=7), device)[0].tolist() == x.astype(np.int64).tolist()
+    assert run(*one_node("Mod", [x, x[::-1]], fmod=1), device)[0].tolist() == np.fmod(x, x[::-1]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "function"),
+    [
+        ("Atan", np.arctan),
+        ("Asin", np.arcsin),
+        ("Acos", np.arccos),
+        ("Sinh", np.sinh),
+        ("Asinh", np.arcsinh),
+        ("Acosh", np.arccosh),
+        ("Atanh", np.arctanh),
+        ("Softplus", lambda x: np.logaddexp(x, 0)),
+    ],
+)
+def test_functions_over_their_whole_range(device, kind, function):
+    sizes = np.float32([0, 1, np.inf, np.nan, *np.geomspace(1e-30, 1e38, 400), *np.linspace(0, 3, 400), 89])
+    x = np.concatenate([sizes, -sizes])
+    with np.errstate(all="ignore"):
+        expected = function(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(run(*one_node(kind, [x]), device)[0], expected, rtol=2e-6, atol=1e-37)
+
+
+def random_windows(seed):
+    random = np.random.default_rng(seed)
+    rank = int(random.choice([1, 2, 2, 3]))
+    kernel, strides, dilations = (random.integers(1, most + 1, rank).tolist() for most in (3, 3, 1 + seed % 2))
+    pads = [int(random.integers(taps)) for taps in kernel * 2]
+    options = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+    return random, random.integers(5, 12, rank).tolist(), options
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_convolutions(device, kind, seed):
+    random, sizes, options = random_windows(seed)
+    group, taken, each = random.integers(1, 4, 3).tolist()
+    channels = (group * each, taken) if kind == "Conv" else (group * taken, each)
+    weights, bias = normal(1, *channels, *options["kernel_shape"]), normal(2, group * each)
+    check(device, *one_node(kind, [normal(0, 2, group * taken, *sizes)], [weights, bias], group=group, **options))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_pools(device, kind, seed):
+    random, sizes, options = random_windows(seed + 100)
+    options |= {"ceil_mode": int(random.integers(2))}
+    options |= {"count_include_pad": int(random.integers(2))} if kind == "AveragePool" else {}
+    check(device, *one_node(kind, [normal(0, 2, 5, *sizes)], **options))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_resize(device, seed):
+    random = np.random.default_rng(seed)
+    options = {
+        "mode": ["nearest", "linear", "cubic"][seed % 3],
+        "coordinate_transformation_mode": random.choice(["half_pixel", "asymmetric", "align_corners"]).item(),
+        "nearest_mode": random.choice(["floor", "round_prefer_floor"]).item(),
+    }
+    scales = np.float32([1, 1, *random.choice([0.5, 2, 4], 2)])
+    check(device, *one_node("Resize", [normal(0, 1, 3, 14, 10)], [None, scales], **options))
+
+
+@pytest.mark.parametrize(("length", "k", "largest"), [(5003, 40, 1), (300, 300, 0), (1, 1, 1)])
+def test_top_k_prefers_the_earlier_of_equal_values(device, length, k, largest):
+    x = (normal(0, 3, length) * 100).round()
+    check(device, *one_node("TopK", [x], [[k]], results=[None, np.int64], largest=largest))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [("bhqd,bhkd->bhqk", [(2, 3, 5, 4), (2, 3, 6, 4)]), ("...ij,j,iik", [(2, 3, 4), (4,), (3, 3, 5)])],
+)
+def test_einsum(device, equation, shapes):
+    operands = [normal(seed, *shape) for seed, shape in enumerate(shapes)]
+    (result,) = run(*one_node("Einsum", operands, equation=equation), device)
+    np.testing.assert_allclose(result, np.einsum(equation, *operands), atol=1e-5, strict=True)
+
+
+def test_integer_products_with_zero_points_that_come_at_run_time(device):
+    a, b = any_bits(0, np.uint8, 70 * 600).reshape(70, 600), any_bits(1, np.int8, 600 * 50).reshape(600, 50)
+    operands = [a, b, np.uint8(255), b[0]]
+    (result,) = run(*one_node("MatMulInteger", operands, results=[np.int32]), device)
+    np.testing.assert_array_equal(result, (a.astype(int) - 255) @ (b.astype(int) - b[0]))
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**32, -(2**40) + 1])
+def test_an_index_out_of_range_is_an_error_and_never_wraps(device, index):
+    model, inputs = one_node("Gather", [normal(0, 5, 3), [1, -5]])
+    program = vkaccel.load(model.SerializeToString(), device=device)
+    with pytest.raises(vkaccel.InputError, match=f"index {index} is out of range; it must be from -5 to 4"):
+        program.run(inputs | {"x1": [0, index]})
+    np.testing.assert_array_equal(program.run(inputs)["y0"], inputs["x0"][[1, 0]])
+
+
+def test_a_sample_of_the_official_node_tests(selector):
+    outcomes = {name: node_suite.outcome(name) for name in sorted(node_suite.cases())[::60]}
+    assert not {name: detail for name, (verdict, detail) in outcomes.items() if verdict == "FAILED"}
+    assert sum(verdict == "passed" for verdict, _ in outcomes.values()) > 0.6 * len(outcomes)
+
+
+def test_the_table_in_the_docs_is_current():
+    assert operator_table.ONNX_PAGE.read_text("utf-8") == operator_table.onnx_page(), "run scripts.operator_table"
