@@ -56,7 +56,7 @@ $(VENV)/.done: pyproject.toml | system
 
 $(NEWEST)/.done: pyproject.toml | system
 	$(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip install --quiet --editable '.[test]' onnx==1.24.0 huggingface_hub tokenizers
+	$(NEWEST)/bin/pip install --quiet --editable '.[test]' onnx==1.24.0 huggingface_hub 'tokenizers>=1'
 	@touch $@
 
 $(MODELS)/.done:
@@ -84,6 +84,7 @@ $(NETWORKS)/.done: | $(PEERS)/.done
 		$(NETWORKS)/exporter/bin/python ../shared/models/export_tosa.py $$name $(NETWORKS)/$$name; done
 	rm -rf $(NETWORKS)/exporter
 	$(PEERS)/bin/python ../shared/peers/make_models.py --out $(NETWORKS) resnet18 minilm attention
+	cp "$$($(PEERS)/bin/hf download --quiet Xenova/all-MiniLM-L6-v2 onnx/model.onnx)" $(NETWORKS)/minilm_downloaded.onnx
 	set -e; for name in face_detection hand_landmark; do \
 		$(PEERS)/bin/python -m benchmarks.to_onnx ../shared/models/$$name $(NETWORKS)/$$name.onnx; done
 	@touch $@

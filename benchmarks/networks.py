@@ -1,6 +1,6 @@
-"""Whole networks: vkaccel on the TOSA file, and the peers on its ONNX form through ../shared/peers.
+"""Whole networks: vkaccel on the TOSA file and on ONNX, and the peers on its ONNX form through ../shared/peers.
 
-Run as a program, it times vkaccel on one network in a process of its own: networks.py FOLDER SECONDS
+Run as a program, it times vkaccel on one network in a process of its own: networks.py FOLDER|FILE.onnx SECONDS
 """
 
 import argparse
@@ -12,6 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,20 +33,43 @@ NETWORKS = {
     "face_detection": (SHARED / "models" / "face_detection", ["ncnn"], 2),
     "hand_landmark": (SHARED / "models" / "hand_landmark", ["ncnn"], 2),
 }
+AS_ONNX = {"resnet18": MADE / "resnet18.onnx", "minilm": MADE / "minilm_downloaded.onnx"}
 PEER_NAMES = {"webgpu": "ort_webgpu", "ggml": "ort_ggml"}  # in ../shared/peers
 
 
 def measure(folder: Path, seconds: float) -> dict[str, float]:
     files = json.loads((folder / "desc.json").read_text())
     inputs = {name: np.load(folder / file) for name, file in zip(files["ifm_name"], files["ifm_file"], strict=True)}
+    return timed(folder / "model.tosa", inputs, lambda: [np.load(folder / file) for file in files["ofm_file"]], seconds)
+
+
+def measure_onnx(model: Path, seconds: float) -> dict[str, float]:
+    def expected() -> list[np.ndarray]:
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(model).run(None, inputs)
+
+    inputs = dict(np.load(MADE / f"{model.stem.partition('_')[0]}.npz"))
+    return timed(model, inputs, expected, seconds)
+
+
+def timed(model: Path, inputs: dict, expected: Callable[[], list[np.ndarray]], seconds: float) -> dict[str, float]:
     start = time.perf_counter()
-    program = vkaccel.load(folder / "model.tosa")
+    program = vkaccel.load(model)
     results = program.run(inputs)
-    cold = time.perf_counter() - start
-    for name, file in zip(files["ofm_name"], files["ofm_file"], strict=True):
-        expected = np.load(folder / file).astype(float)
-        np.testing.assert_allclose(results[name], expected, rtol=0, atol=1e-4 * np.abs(expected).max())
-    return {"cold_s": cold, "warm_median_s": time_calls(lambda: program.run(inputs), seconds).median}
+    times = {
+        "cold_s": time.perf_counter() - start,
+        "warm_median_s": time_calls(partial(program.run, inputs), seconds).median,
+    }
+    if "sequence_length" in program.inputs[0].shape:
+        extras = []
+        for length in (7, 64, 33, 18, 50, 9, 77, 201, 96, 23):
+            call = partial(program.run, {name: np.resize(x, (1, length)) for name, x in inputs.items()})
+            extras.append(timeit.timeit(call, number=1) - time_calls(call, 0).median)
+        times["new_length_s"] = max(extras[4:])
+    for result, wanted in zip(results.values(), expected(), strict=True):
+        np.testing.assert_allclose(result, wanted.astype(float), rtol=0, atol=1e-4 * np.abs(wanted).max())
+    return times
 
 
 def report(command: list, cache: str) -> dict:
@@ -66,13 +92,16 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, list[dict]]:
     """Each round starts every runtime from empty caches, and then vkaccel again from full ones."""
     folder, peers, _ = NETWORKS[name]
     peers, seconds = [peer for peer in options.peers if peers is None or peer in peers], str(5 * options.seconds)
-    ours, reports = [sys.executable, "-m", "benchmarks.networks", folder, seconds], {"vkaccel": [], "cached": []}
+    models, reports = {"": folder} | ({" from ONNX": AS_ONNX[name]} if name in AS_ONNX else {}), {}
     for _ in range(-(-options.rounds // 3)):
-        with tempfile.TemporaryDirectory() as cache:
-            for run in ("vkaccel", "cached"):
-                reports[run].append(report(ours, cache))
-                if "error" in reports[run][-1]:
-                    raise RuntimeError(reports[run][-1]["error"])
+        for form, model in models.items():
+            with tempfile.TemporaryDirectory() as cache:
+                for run in ("vkaccel", "cached"):
+                    if "error" in (
+                        found := report([sys.executable, "-m", "benchmarks.networks", model, seconds], cache)
+                    ):
+                        raise RuntimeError(found["error"])
+                    reports.setdefault(run + form, []).append(found)
         for peer in peers:
             with tempfile.TemporaryDirectory() as cache:
                 if found := peer_report(peer, MADE / f"{name}.onnx", cache, options):
@@ -101,19 +130,20 @@ def networks(_: vkaccel.Device, options: argparse.Namespace) -> Table:
         start = {
             run: statistics.median(e["cold_s"] - e.get("convert_s", 0) for e in found) for run, found in reports.items()
         }
-        ours, target, against = (warm.pop("vkaccel") + warm.pop("cached")) / 2, NETWORKS[name][2], ["", "", ""]
-        if warm:
-            peer = min(warm, key=warm.get)
-            verdict = "met" if warm[peer] / ours >= target else "MISSED"
-            against = [f"{peer} {duration(warm[peer])}", f"{warm[peer] / ours:.1f}x", f"{target:g}x {verdict}"]
-        table.add_row(
-            name,
-            duration(ours),
-            *against,
-            *(duration(start[run]) for run in ("vkaccel", "cached", "ncnn") if run in start),
-        )
+        peer, target = min(warm.keys() & set(options.peers), key=warm.get, default=None), NETWORKS[name][2]
+        for form in (run.removeprefix("vkaccel") for run in reports if run.startswith("vkaccel")):
+            ours, against = (warm[f"vkaccel{form}"] + warm[f"cached{form}"]) / 2, ["", "", ""]
+            if peer:
+                verdict = "met" if warm[peer] / ours >= target else "MISSED"
+                against = [f"{peer} {duration(warm[peer])}", f"{warm[peer] / ours:.1f}x", f"{target:g}x {verdict}"]
+            starts = (duration(start[run]) for run in (f"vkaccel{form}", f"cached{form}", "ncnn") if run in start)
+            table.add_row(name + form, duration(ours), *against, *starts)
+            if extras := [each["new_length_s"] for each in reports[f"vkaccel{form}"] if "new_length_s" in each]:
+                table.caption += f" After five lengths, a new one costs {name} at most {duration(max(extras))} more."
     return table
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1]), float(sys.argv[2]))))
+    print(
+        json.dumps((measure_onnx if sys.argv[1].endswith(".onnx") else measure)(Path(sys.argv[1]), float(sys.argv[2])))
+    )

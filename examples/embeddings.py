@@ -1,17 +1,15 @@
-"""Sentence embeddings with MiniLM, as it is downloaded. It needs `pip install huggingface_hub tokenizers`."""
+"""Sentence embeddings with MiniLM, as it is downloaded. It needs `pip install huggingface_hub 'tokenizers>=1'`."""
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import vkaccel
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 sentences = ["A cat sleeps on the mat.", "A kitten is napping on a rug.", "The stock market fell sharply."]
 
-tokenizer = Tokenizer.from_pretrained(MODEL)
-tokenizer.enable_padding()
-encoded = tokenizer.encode_batch(sentences)
+encoded = Tokenizer.from_pretrained(MODEL).compile().encode_batch(sentences, padding=Padding())
 ids, mask = np.array([each.ids for each in encoded]), np.array([each.attention_mask for each in encoded])
 
 program = vkaccel.load(hf_hub_download(MODEL, "onnx/model.onnx"))

@@ -1,6 +1,6 @@
 """Greedy text from distilgpt2, with its KV cache kept on the device: generate.py distilgpt2.onnx "A prompt"
 
-export_models.py writes the model. This needs `pip install tokenizers`.
+export_models.py writes the model. This needs `pip install 'tokenizers>=1'`.
 """
 
 import sys
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 import vkaccel
 
 model, prompt = sys.argv[1:]
-tokenizer, program = Tokenizer.from_pretrained("distilbert/distilgpt2"), vkaccel.load(model)
+tokenizer, program = Tokenizer.from_pretrained("distilbert/distilgpt2").compile(), vkaccel.load(model)
 tokens = unseen = tokenizer.encode(prompt).ids
 cache = {spec.name: np.zeros((1, 12, 0, 64), np.float32) for spec in program.inputs[1:]}
 

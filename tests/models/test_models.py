@@ -118,7 +118,7 @@ def test_the_embedding_example():
 def test_the_generation_example_gives_the_oracles_tokens():
     from tokenizers import Tokenizer
 
-    tokenizer, model = Tokenizer.from_pretrained("distilbert/distilgpt2"), EXPORTED / "distilgpt2.onnx"
+    tokenizer, model = Tokenizer.from_pretrained("distilbert/distilgpt2").compile(), EXPORTED / "distilgpt2.onnx"
     ids = new = tokenizer.encode(prompt := "The history of the graphics card began").ids
     names, past = [x.name for x in session(model).get_inputs()], [np.zeros((1, 12, 0, 64), np.float32)] * 12
     for _ in range(32):
