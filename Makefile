@@ -34,7 +34,7 @@ lint: $(VENV)/.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: setup $(PEERS)/.done $(if $(filter matmul operators,$(ARGS)),,$(NETWORKS)/.done)
+bench: setup $(PEERS)/.done $(if $(filter matmul operators cuda,$(ARGS)),,$(NETWORKS)/.done)
 	$(BIN)/python -m benchmarks --peers-python $(PEERS)/bin/python $(ARGS)
 
 shaders: $(GLSLANG)

@@ -7,6 +7,7 @@ from rich.console import Console
 import vkaccel
 from benchmarks import tables
 from benchmarks.attention import attention
+from benchmarks.cuda import cuda
 from benchmarks.networks import networks
 from benchmarks.replay import replay
 from benchmarks.runtimes import PEERS
@@ -17,6 +18,7 @@ TABLES = {
     "networks": networks,
     "attention": attention,
     "replay": replay,
+    "cuda": cuda,
 }
 
 
@@ -26,6 +28,8 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="only the rows that match this expression")
     parser.add_argument("--peers-python", required=True, help="the Python that has benchmarks/requirements.txt")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
+    parser.add_argument("--torch-python", default="python3", help="a Python that may have PyTorch")
+    parser.add_argument("--torch-device", default="cuda")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each runtime in each round")
     parser.add_argument("--seed", type=int, default=1, help="draws the operators' shapes")

@@ -54,7 +54,7 @@ def both_ways(device: vkaccel.Device, name: str) -> tuple[list[Callable[[], tupl
 
     def one_by_one() -> None:
         commands = (list(recorder.commands([step], buffers)) for step in chain(*plan.stages[0].submits))
-        for each in chain(commands, [[Barrier(for_host=True)]]):
+        for each in chain(commands, [[Barrier(later="host")]]):
             last = backend.queue.submit([Batch([Recording(backend.context, each)])], buffers, buffers)
         last.wait()
 

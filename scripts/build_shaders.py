@@ -21,18 +21,26 @@ SPIRV = ROOT / "vkaccel" / "spirv"
 
 OP_NAME, OP_MEMBER_NAME, OP_CAPABILITY, OP_CONSTANT, OP_VARIABLE, OP_DECORATE = 5, 6, 17, 43, 59, 71
 OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_ARRAY, OP_TYPE_STRUCT = 21, 22, 28, 30
-SPEC_ID, BINDING = 1, 33
+SPEC_ID, BUILT_IN, BINDING, SUBGROUP_ID = 1, 11, 33, 40
 BINDING_KINDS = {0: "texels", 2: "parameters", 12: "storage"}  # by storage class
 
 # The optional Vulkan feature behind each SPIR-V capability. A capability that is not listed stops the build.
 FEATURES = {
     1: None,  # Shader
+    9: "shaderFloat16",
     11: "shaderInt64",
+    39: "shaderInt8",
     47: None,  # ImageBuffer
     61: None,  # GroupNonUniform
+    63: "subgroupArithmetic",
     65: "subgroupShuffle",
     4466: "shaderSignedZeroInfNanPreserveFloat32",
     4467: "shaderRoundingModeRTEFloat32",
+    5345: "vulkanMemoryModel",
+    5346: "vulkanMemoryModelDeviceScope",
+    6018: "shaderIntegerDotProduct",  # of packed bytes
+    6019: "shaderIntegerDotProduct",
+    6022: "cooperativeMatrix",
 }
 
 
@@ -61,7 +69,8 @@ def recipes(shaders: Path = SHADERS) -> Iterator[Recipe]:
         modes = [(f".{mode}", [f"MODE_{mode}"]) for mode in entry.get("float_modes", [])] or [("", [])]
         for loads, (suffix, defines) in itertools.product(entry.get("loads", ["buffers"]), modes):
             name, defines = (f"{kernel}.texels", [*defines, "TEXELS"]) if loads == "texels" else (kernel, defines)
-            yield Recipe(name + suffix, shaders / f"{kernel}.comp", tuple(defines), manifest["glslang"])
+            source = shaders / f"{entry.get('source', kernel)}.comp"
+            yield Recipe(name + suffix, source, (*defines, *entry.get("defines", [])), manifest["glslang"])
 
 
 def codes(shaders: Path = SHADERS) -> dict[str, int]:
@@ -96,6 +105,8 @@ def interface(code: bytes) -> dict[str, object]:
             classes[rest[0]] = rest[1]
         elif opcode == OP_DECORATE and rest[0] == SPEC_ID:
             constants[target] = rest[1]
+        elif opcode == OP_DECORATE and rest == [BUILT_IN, SUBGROUP_ID]:  # it counts on subgroups that are whole
+            features.add("computeFullSubgroups")
         elif opcode == OP_DECORATE and rest[0] == BINDING:
             bindings[rest[1]] = target
     block = next((target for target, name in names.items() if name == "Parameters"), None)

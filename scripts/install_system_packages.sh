@@ -19,7 +19,7 @@ if ! command -v apt-get >/dev/null; then
 fi
 
 missing=""
-for package in libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools; do
+for package in libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools spirv-cross; do
     dpkg-query --show --showformat '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
         missing="$missing $package"
 done

@@ -3,6 +3,9 @@
 // SHARERS neighbouring invocations take turns along each row. They go over the row once for each total,
 // then once more to store the results. Each time the compiler keeps only the steps that are needed.
 #version 460
+#ifdef SUBGROUPS
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
 #include "include/common.glsl"
 #include "include/float_modes.glsl"
 
@@ -27,14 +30,31 @@ layout(constant_id = 55) const uint TOTAL_2 = 0;
 
 shared uint partial_totals[WIDTH];
 
+// Sharers that are in one subgroup reach each other by shuffles.
+#ifdef SUBGROUPS
+layout(constant_id = 56) const uint SUBGROUP = 32;
+#define OWN_INDEX (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
+#else
+#define OWN_INDEX gl_LocalInvocationIndex
+#endif
+
+uint from_partner(uint bits, uint gap) {
+#ifdef SUBGROUPS
+    if (gap < SUBGROUP) return subgroupShuffleXor(bits, gap);
+#endif
+    partial_totals[OWN_INDEX] = bits;
+    barrier();
+    bits = partial_totals[OWN_INDEX ^ gap];
+    barrier();
+    return bits;
+}
+
 Quad with_other_sharers(uint opcode, Quad total) {
     [[unroll]] for (uint gap = 1; gap < SHARERS; gap *= 2) {
-        partial_totals[gl_LocalInvocationIndex] = total.low.x;
-        barrier();
         // Both of a pair combine in the same order, so that they get the same bits.
-        uint first = gl_LocalInvocationIndex & ~gap;
-        total = combine(opcode, quad(uvec4(partial_totals[first])), quad(uvec4(partial_totals[first | gap])));
-        barrier();
+        uvec2 pair = uvec2(total.low.x, from_partner(total.low.x, gap));
+        pair = (OWN_INDEX & gap) == 0 ? pair : pair.yx;
+        total = combine(opcode, quad(pair.xxxx), quad(pair.yyyy));
     }
     return total;
 }
@@ -56,8 +76,8 @@ void find_total(uint number, uint word, uint row, int first) {
 
 void main() {
     // Spare invocations repeat the last row, since all must reach the barriers.
-    uint wanted = gl_GlobalInvocationID.x / SHARERS, row = min(wanted, geometry.rows - 1);
-    int first = int(gl_GlobalInvocationID.x % SHARERS * RUN);
+    uint wanted = (gl_WorkGroupID.x * WIDTH + OWN_INDEX) / SHARERS, row = min(wanted, geometry.rows - 1);
+    int first = int(OWN_INDEX % SHARERS * RUN);
     // Not a loop, since Mesa 22 does not unroll one that holds another.
     find_total(0, TOTAL_0, row, first);
     if (TOTALS > 1) find_total(1, TOTAL_1, row, first);

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 import vkaccel
 from tests.support import MEMORY_TABLES, unshared_device
 from vkaccel.native import memory_types
+from vkaccel.native.adapters import adapters
 from vkaccel.native.instance import validation_messages
 
 settings.register_profile(
@@ -76,6 +77,10 @@ def any_memory_device(request, selector, monkeypatch):
             return [kind._replace(number=host.number) for kind in MEMORY_TABLES[request.param]]
 
         monkeypatch.setattr(memory_types, "memory_types", posing)
+    if request.param == "discrete":  # it has a copy engine, for which the compute queue stands in if need be
+        found = [replace(a, upload_family=a.upload_family or a.queue_family) for a in adapters()]
+        monkeypatch.setattr("vkaccel.runtime.device.adapters", lambda: found)
+        monkeypatch.setattr("vkaccel.runtime.recorder.OVERLAPPED_BYTES", 1000)
     with unshared_device(selector) as opened:
         yield opened
 

@@ -62,9 +62,10 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def matmul_graph(batch, m, k, n):
+def matmul_graph(batch, m, k, n, dtype=np.float32):
     builder = vkaccel.GraphBuilder()
-    return builder.build(builder.matmul(builder.input("a", (batch, m, k)), builder.input("b", (batch, k, n)), name="y"))
+    a, b = builder.input("a", (batch, m, k), dtype), builder.input("b", (batch, k, n), dtype)
+    return builder.build(builder.matmul(a, b, name="y"))
 
 
 def copy(builder, x, name=None):

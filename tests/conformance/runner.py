@@ -51,7 +51,7 @@ def fingerprint():
     for path in sorted(Path(vkaccel.__file__).parent.rglob("*")):
         if path.suffix in (".py", ".spv"):
             digest.update(path.read_bytes())
-    digest.update(repr((device().info, device().limits.kernel_class, os.environ.get("VKACCEL_VALIDATE"))).encode())
+    digest.update(repr((device().info, os.environ.get("VKACCEL_KERNELS"), os.environ.get("VKACCEL_VALIDATE"))).encode())
     return digest.hexdigest()[:16]
 
 

@@ -82,6 +82,14 @@ def test_arrays_and_constants_through_a_full_ring(device, mirror_bytes, monkeypa
         assert matmul_error(job.result()["y"], normal(seed, 1, 21, 33), b) < 1
 
 
+def test_large_inputs_go_up_on_a_copy_engine_where_there_is_one(device):
+    program, context = vkaccel.load(identity_graph(200_000), device=device), device._open_state().context
+    jobs = [program.submit({"x": normal(seed, 200_000)}) for seed in range(9)]
+    assert all(np.array_equal(job.result()["y"], normal(seed, 200_000)) for seed, job in enumerate(jobs))
+    mapped = device._open_state().allocator.domains["device"].visible
+    assert (context.live_objects["Semaphore"] > 0) == (context.adapter.upload_family is not None and not mapped)
+
+
 def test_jobs_feed_each_other_through_tensors_without_waiting(device):
     program, x = vkaccel.load(identity_graph(100_000), device=device), normal(0, 100_000)
     chain = [device.tensor(x), *(device.tensor(np.zeros_like(x), memory) for memory in device.memory_domains * 3)]

@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import vkaccel
+from tests.lowering.devices import assert_within
 from tests.support import copy, identity_graph, matmul_graph
 from vkaccel.lowering import lower
 from vkaccel.lowering.limits import ROUND_TO_EVEN, DeviceLimits
@@ -26,36 +27,12 @@ devices = st.builds(
 )
 
 
-def workgroup(kernel):
-    """Invocations and bytes of shared memory, as the shaders declare them."""
-    c = dict(kernel.constants)
-    if "ACROSS" in c:
-        vectors = c["STEP"] // 4 * (c["DOWN"] * c["ROW_QUADS"] * 4 + 2) + c["STEP"] * c["ACROSS"] * c["COLUMN_QUADS"]
-        return c["ACROSS"] * c["DOWN"], 16 * vectors
-    if "SHARERS" in c:
-        return c["BLOCKS"] * c["SHARERS"], 16 * c["ROWS"] * c["BLOCKS"] * c["SHARERS"]
-    return c.get("LANES") or c["WIDTH"], 0
-
-
 @given(st.tuples(sizes, sizes, sizes, sizes), devices, st.booleans())
 def test_every_plan_respects_every_limit(shape, limits, strict):
     while max(np.prod([shape[0], *pair], dtype=float) for pair in itertools.combinations(shape[1:], 2)) > 2**27:
         shape = tuple(max(1, size // 3) for size in shape)
     assume(np.prod(shape, dtype=float) < 2**39)
-    plan = lower(matmul_graph(*shape), limits, strict)
-    for submit in plan.stages[0].submits:
-        assert sum(step.dispatch.work for step in submit) <= limits.max_submit_work
-    for dispatch in plan.dispatches:
-        invocations, shared_bytes = workgroup(dispatch.kernel)
-        assert invocations <= limits.max_invocations and shared_bytes <= limits.max_shared_bytes
-        assert dict(dispatch.kernel.constants).get("LANES", 1) <= limits.subgroup_size
-        assert all(0 < count <= 65535 for count in dispatch.workgroups)
-        assert dispatch.loop_trips < 65535
-        for binding, window in dispatch.windows.items():
-            kind = dispatch.kernel.module.bindings[binding]
-            assert window.offset % limits.offset_alignment == 0
-            assert window.offset + window.nbytes <= window.storage.nbytes
-            assert window.nbytes <= (limits.max_texels * 16 if kind == "texels" else limits.max_buffer_range)
+    assert_within(lower(matmul_graph(*shape), limits, strict), limits)
 
 
 @pytest.mark.parametrize(

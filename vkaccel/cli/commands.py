@@ -5,7 +5,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
@@ -15,18 +17,21 @@ import typer
 
 import vkaccel
 from vkaccel.cli import arrays
-from vkaccel.cli.models import graph_and_inputs
+from vkaccel.cli.models import Fixed, fixed
 from vkaccel.cli.report import (
     described,
     dispatch_cells,
     loading_progress,
     note_if_no_gpu,
+    print_findings,
     print_json,
     print_line,
     print_profile,
     print_table,
 )
 from vkaccel.diagnostics import profile as profiling
+from vkaccel.diagnostics import tuning
+from vkaccel.diagnostics.report import hardware_report
 from vkaccel.diagnostics.selftest import selftest as run_selftest
 from vkaccel.diagnostics.timing import duration, time_calls
 from vkaccel.files import replacing
@@ -37,7 +42,7 @@ from vkaccel.lowering.limits import TYPICAL_GPU
 from vkaccel.lowering.plan import Plan
 from vkaccel.passes import optimize
 from vkaccel.passes.folding import stand_ins
-from vkaccel.runtime.load import planned
+from vkaccel.runtime.load import evaluator, planned
 
 app = typer.Typer(
     help=vkaccel.__doc__,
@@ -105,14 +110,14 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a model and its plan, or say why it cannot run. Needs no Vulkan."""
-    graph, _ = graph_and_inputs(model, inputs, constants, dims, make_up=True)
+    graph, _, family = fixed(model, inputs, constants, dims, make_up=True)
     operators = dict(Counter(operator.kind for operator in graph.all_operators()).most_common())
     constant_bytes = sum(values.nbytes for values in graph.constants.values())
     limits = TYPICAL_GPU if device is None else vkaccel.Device(device).limits
     plan, obstacle = None, None
     try:
         admit(graph)
-        plan = lower(optimize(graph, stand_ins), limits)
+        plan = lower(optimize(graph, stand_ins), limits, family=family)
     except vkaccel.UnsupportedError as error:
         obstacle = str(error)
     steps = [profiling.described(dispatch) for dispatch in plan.dispatches] if plan else []
@@ -151,9 +156,9 @@ def run(
 ) -> None:
     """Run a model once."""
     output = output and _destination(output, model)
-    graph, given = graph_and_inputs(model, inputs, constants, None, make_up=False)
-    program, _ = _load(graph, device, strict)
-    results = _runner(program, given, memory, timeout)()
+    source = fixed(model, inputs, constants, None, make_up=False)
+    program, _ = _load(source, device, strict)
+    results = _runner(program, source.given, memory, timeout)()
     results = {name: np.asarray(values) for name, values in results.items()}
     if output is not None:
         arrays.write_npz(output, results)
@@ -182,17 +187,16 @@ def bench(
 ) -> None:
     """Time a model, from arrays in to arrays out. Inputs that are not given are random."""
     trace, start = trace and _destination(trace, model), perf_counter()
-    graph, given = graph_and_inputs(model, inputs, constants, dims, make_up=True)
-    program, plan = _load(graph, device, strict)
-    load_seconds, random = perf_counter() - start, np.random.default_rng(0)
-    made_up = {spec.name: arrays.made_up(spec, random) for spec in program.inputs if spec.name not in given}
-    call = _runner(program, given | made_up, memory)
+    source = fixed(model, inputs, constants, dims, make_up=True)
+    program, plan = _load(source, device, strict)
+    load_seconds, values = perf_counter() - start, source.inputs()
+    call = _runner(program, values, memory)
     start = perf_counter()
     call()
     first_run = perf_counter() - start
     warm = time_calls(call, seconds)
 
-    steps = profiling.profile(program.device, plan, given | made_up, seconds) if profile or trace else []
+    steps = profiling.profile(program.device, plan, values, seconds) if profile or trace else []
     if trace:
         with replacing(trace) as file:
             file.write(json.dumps(profiling.trace(steps)).encode())
@@ -210,10 +214,44 @@ def bench(
 
 
 @app.command()
-def selftest(device: Selector = None, as_json: Json = False) -> None:
+def tune(
+    model: Model,
+    inputs: Inputs = None,
+    constants: Constants = None,
+    dims: Dims = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each candidate.")] = 1.0,
+    device: Selector = None,
+    as_json: Json = False,
+) -> None:
+    """Find a model's fastest kernels on your device, and remember them. Inputs that are not given are random."""
+    source = fixed(model, inputs, constants, dims, make_up=True)
+    admit(source.graph)
+    with vkaccel.Device(device) as opened, loading_progress("Timing candidates") as progress:
+        graph = optimize(source.graph, evaluator(opened, strict=False))
+        findings = tuning.tune(opened, partial(lower, graph, family=source.family), source.inputs(), seconds, progress)
+        path = tuning.remember(opened, findings)
+    if as_json:
+        print_json({"device": opened.info.name, "sites": [finding._asdict() for finding in findings], "saved_to": path})
+    else:
+        print_findings(findings)
+        print_line(f"Saved to {path}")
+    note_if_no_gpu()
+
+
+@app.command()
+def selftest(
+    device: Selector = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also run benchmarks, and save all as JSON.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Check every kernel variant, in every memory domain, on your device."""
-    with vkaccel.Device(device) as opened:
+    # The file is opened first, so that a bad path costs no wait.
+    with replacing(arrays.expanded(report)) if report else nullcontext() as file, vkaccel.Device(device) as opened:
         outcomes = list(run_selftest(opened))
+        if file is not None:
+            file.write(json.dumps(hardware_report(opened, outcomes), indent=1).encode())
     failed = [outcome for outcome in outcomes if not outcome.passed]
     if as_json:
         print_json({"device": asdict(opened.info), "passed": not failed, "checks": list(map(asdict, outcomes))})
@@ -229,9 +267,9 @@ def selftest(device: Selector = None, as_json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _load(graph: vkaccel.Graph, device: str | None, strict: bool) -> tuple[vkaccel.Program, Plan]:
+def _load(source: Fixed, device: str | None, strict: bool) -> tuple[vkaccel.Program, Plan]:
     with loading_progress() as progress:
-        opened, plan = planned(graph, device, strict)
+        opened, plan = planned(source.graph, device, strict, family=source.family)
         return vkaccel.Program(opened, plan, progress), plan
 
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,27 @@ from vkaccel.formats import read_model
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.dtypes import Array, Shape
 from vkaccel.graph.ir import ANY_AXES, Graph, NeedsValues, TensorSpec
+from vkaccel.lowering.planner import Family
 from vkaccel.passes import prepare
 from vkaccel.runtime.program import check_names
 
 Options = Sequence[str] | None
 
 
-def graph_and_inputs(
-    path: Path, inputs: Options, constants: Options, dims: Options, make_up: bool
-) -> tuple[Graph, dict[str, Array]]:
+class Fixed(NamedTuple):
+    graph: Graph
+    given: dict[str, Array]
+    family: Family | None  # if `load` would plan the model for shapes that vary
+
+    def inputs(self) -> dict[str, Array]:
+        """Those that were not given are random."""
+        random = np.random.default_rng(0)
+        return {
+            x.name: self.given[x.name] if x.name in self.given else arrays.made_up(x, random) for x in self.graph.inputs
+        }
+
+
+def fixed(path: Path, inputs: Options, constants: Options, dims: Options, make_up: bool) -> Fixed:
     """With `make_up`, inputs may be left out."""
     model = read_model(path)
     frozen = arrays.read_named(constants or [], model.inputs)
@@ -32,17 +45,18 @@ def graph_and_inputs(
     given = {x.name: conformed(given[x.name], *x[1:], f"input {x.name!r}") for x in model.inputs if x.name in given}
     shapes, known = _shapes(model.inputs, given, dims or []), dict[str, Array]()
     while not isinstance(model, Graph):
+        varies = bool(known) or shapes != [spec.shape for spec in model.inputs]
         try:
-            return model.graph(shapes, known), given
+            return Fixed(model.graph(shapes, known), given, Family() if varies else None)
         except NeedsValues as need:
             if absent := sorted(need.names - given.keys()):
                 raise InputError(f"the values of {absent} decide a shape, so give them with --input") from None
             known |= {name: given[name] for name in need.names}
         except InvalidGraphError as error:
-            if shapes == [spec.shape for spec in model.inputs] and not known:
+            if not varies:
                 raise
             raise InputError(f"the model cannot take inputs of shapes {list(map(list, shapes))}: {error}") from error
-    return model, given
+    return Fixed(model, given, None)
 
 
 def _shapes(specs: Sequence[TensorSpec], given: Mapping[str, Array], dims: Sequence[str]) -> list[Shape]:

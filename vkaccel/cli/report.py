@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vkaccel.diagnostics.timing import duration
+from vkaccel.diagnostics.tuning import Finding
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.runtime.device import devices
 
@@ -58,12 +59,20 @@ def print_profile(steps: Sequence[Mapping[str, Any]]) -> None:
     print_line(f"Device time, one dispatch at a time: {duration(total)}")
 
 
+def print_findings(findings: Sequence[Finding]) -> None:
+    rows = []
+    for site, default, winner, times in findings:
+        cells = [cell for name in (default, winner) for cell in (name, duration(times.get(name) or 0))]
+        rows.append((site, *cells, ", ".join(name for name, time in times.items() if time is None)))
+    print_table(["Site", "Default", "Time", "Winner", "Time", "Rejected"], rows)
+
+
 @contextmanager
-def loading_progress() -> Iterator[Callable[[int, int], None]]:
+def loading_progress(activity: str = "Compiling kernels") -> Iterator[Callable[[int, int], None]]:
     """A bar on stderr, if that is a terminal. It leaves no trace."""
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Loading", total=None)
-        yield lambda done, total: bar.update(task, description="Compiling kernels", completed=done, total=total)
+        yield lambda done, total: bar.update(task, description=activity, completed=done, total=total)
 
 
 def note_if_no_gpu() -> None:

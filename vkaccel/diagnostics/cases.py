@@ -53,7 +53,14 @@ def cases() -> Iterator[Case]:
     yield _softmax(x)
     yield _top_k(x, 20)
     q, keys, v = (random.standard_normal(shape, FP32) for shape in ((1, 2, 5, 40), (1, 1, 1100, 40), (1, 1, 1100, 24)))
-    yield _case("ATTENTION", [q, keys, v], attention_weights(q, keys, 0.25)[0] @ for_each_head(v, q), 1e-5, scale=0.25)
+    for dtype, tolerance in ((FP32, 1e-5), (FP16, 1e-3)):
+        q, keys, v = (operand.astype(dtype) for operand in (q, keys, v))
+        attended = attention_weights(q, keys, 0.25)[0] @ for_each_head(v, q)
+        yield _case("ATTENTION", [q, keys, v], attended, tolerance, scale=0.25)
+    halves = [x[None].astype(FP16), x.T[None].astype(FP16)]
+    yield _case("MATMUL", halves, halves[0].astype(float) @ halves[1].astype(float), 1e-5, dtype=FP32)
+    centred = (small.astype(np.int32) + 128) @ (small.T.astype(np.int32) - 3)
+    yield _case("MATMUL", [small[None], small.T[None]], centred, a_zp=-128, b_zp=3)
 
     image, weights = random.integers(-9, 9, (2, 13, 17, 6), INT8), random.integers(-9, 9, (20, 3, 3, 6), INT8)
     framed = np.pad(image.astype(np.int32), [(0, 0), (1, 1), (1, 1), (0, 0)])

@@ -9,7 +9,7 @@ import numpy as np
 from vkaccel.diagnostics.cases import Case, cases
 from vkaccel.errors import UnsupportedError
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import IEEE_FLOATS, DeviceLimits
+from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, IEEE_FLOATS, MATRICES, DeviceLimits
 from vkaccel.lowering.plan import Plan
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
@@ -37,9 +37,10 @@ def selftest(device: Device) -> Iterator[Outcome]:
 
 
 def _variants(limits: DeviceLimits) -> Iterator[tuple[DeviceLimits, bool]]:
-    for kernels in (replace(limits, kernel_class="cpu"), replace(limits, kernel_class="gpu")):
+    cpu, gpu = replace(limits, kernel_class="cpu"), replace(limits, kernel_class="gpu")
+    for kernels in (cpu, gpu, gpu.without(MATRICES), gpu.without(MATRICES, DOT_PRODUCTS, FULL_SUBGROUPS)):
         yield from product([kernels], (False, True))
-        yield replace(kernels, features=kernels.features - {IEEE_FLOATS}), False
+        yield kernels.without(IEEE_FLOATS), False
 
 
 def _run(device: Device, case: Case, plan: Plan, strict: bool) -> Iterator[Outcome]:

@@ -172,6 +172,15 @@ def assemble(planner: Planner, inputs: Mapping[TensorSpec, Storage], outputs: Ma
         Stage(schedule(stage.dispatches, arena, planner.limits), stage.then, stage.otherwise)
         for stage in planner.stages
     )
+    faults = tuple(planner.faults)
     return Plan(
-        inputs, outputs, constants, variables, status if status in used else None, tuple(planner.faults), arena, stages
+        inputs,
+        outputs,
+        constants,
+        variables,
+        status if status in used else None,
+        faults,
+        arena,
+        stages,
+        planner.choices,
     )

@@ -7,16 +7,16 @@ from itertools import product
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import INT48, DType
+from vkaccel.graph.dtypes import DType
 from vkaccel.lowering.copying import padded, reshaped, with_contiguous_rows
 from vkaccel.lowering.elementwise import evaluate
 from vkaccel.lowering.formula import Formula, views_in, with_views
 from vkaccel.lowering.launch import Operand, divisor
 from vkaccel.lowering.matmul import Loader, multiply, multiply_matrices, panels
-from vkaccel.lowering.matmul_tiling import Product, choose_tiling
+from vkaccel.lowering.matmul_tiling import Factors, Product, choose_tiling
 from vkaccel.lowering.plan import ceil_div, round_up
 from vkaccel.lowering.planner import Node, Planner
-from vkaccel.lowering.sums import Slide, product_type, slides, with_bias, zero_points
+from vkaccel.lowering.sums import Slide, slides, with_bias, zero_points
 from vkaccel.lowering.views import Box, View
 
 
@@ -132,7 +132,7 @@ def _convolve(
         raise UnsupportedError("a padded row of the input has more than 2**31 elements; use less padding")
     length, segments = joined * channels, weights.size // (features * joined * channels)
     sizes = Product(1, pixels, features, segments * round_up(length, 4))
-    tiling = choose_tiling(sizes, planner, product_type(x.dtype) == INT48, length)
+    tiling = choose_tiling(sizes, planner, Factors((x.dtype, weights.dtype), zeros, length))
     image = with_contiguous_rows(planner, reshaped(planner, x, (*x.shape[:-2], x.shape[-2] * channels)))
     patches = _Patches(image, [*outer, along_x], length, tiling.load, whole_loads=channels % tiling.load == 0)
 

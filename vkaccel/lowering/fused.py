@@ -96,6 +96,7 @@ def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
     program, limits, length = compiled(formula, target.dtype), planner.limits, target.shape[-1]
     sharers = 1 if planner.on_cpu else min(128, 1 << max(0, (length // 16).bit_length() - 1))
     rows_at_once = limits.lanes if planner.on_cpu else 128 // sharers
+    shuffles = sharers > 1 and planner.offers("rows_subgroups")
     # A few long rows keep the device busier as separate reductions.
     if length // sharers > max(2048, 256 * (target.size // length)) or len(program.totals) > codes()["MAX_TOTALS"]:
         raise _Misfit
@@ -109,10 +110,16 @@ def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
         constants |= {
             f"TOTAL_{n}": register | codes()[f"OP_{opcode}"] << 8 for n, (register, opcode) in enumerate(program.totals)
         }
+        constants |= {"SUBGROUP": limits.full_subgroup} if shuffles else {}
         parameters = {"rows": launch.rows, "neutrals": [NEUTRALS[opcode] for _, opcode in program.totals]}
         phases, workgroups = len(program.totals) + 1, (ceil_div(launch.rows, rows_at_once), 1, 1)
         return launch.dispatch(
-            "rows", constants, parameters, workgroups, phases * ceil_div(launch.runs, sharers), phases * launch.traffic
+            "rows_subgroups" if shuffles else "rows",
+            constants,
+            parameters,
+            workgroups,
+            phases * ceil_div(launch.runs, sharers),
+            phases * launch.traffic,
         )
 
     try:

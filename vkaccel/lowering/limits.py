@@ -1,12 +1,27 @@
 """All that lowering knows of a device."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 SHUFFLE = "subgroupShuffle"
 INT64 = "shaderInt64"
 IEEE_FLOATS = "shaderSignedZeroInfNanPreserveFloat32"
 ROUND_TO_EVEN = "shaderRoundingModeRTEFloat32"
+ARITHMETIC = "subgroupArithmetic"
+FULL_SUBGROUPS = "computeFullSubgroups"
+DOT_PRODUCTS = "shaderIntegerDotProduct"
+MATRICES = "cooperativeMatrix"
+
+
+class MatrixShape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"MATRIX_M": self.m, "MATRIX_N": self.n, "MATRIX_K": self.k}
 
 
 @dataclass(frozen=True)
@@ -17,6 +32,9 @@ class DeviceLimits:
     features: frozenset[str] = frozenset({SHUFFLE, INT64, IEEE_FLOATS, ROUND_TO_EVEN})
     fuses_multiply_add: bool = True  # it only steers tuning
     subgroup_size: int = 4  # the smallest that the driver may pick
+    full_subgroup: int = 4  # the size in a pipeline that asks for whole subgroups
+    half_matrix: MatrixShape | None = None  # of cooperative matrices
+    byte_matrix: MatrixShape | None = None
     max_invocations: int = 128
     max_workgroup_size: tuple[int, int] = (128, 128)
     max_workgroups: tuple[int, int, int] = (65535, 65535, 65535)
@@ -29,6 +47,10 @@ class DeviceLimits:
     max_loop_trips: int = 2**15
     # In floating-point operations. It keeps a submit far below the two seconds after which desktops reset a GPU.
     max_submit_work: int = 2 * 10**10
+    tuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # the way that was measured fastest, by site
+
+    def without(self, *features: str) -> "DeviceLimits":
+        return replace(self, features=self.features.difference(features))
 
     @property
     def lanes(self) -> int:
@@ -47,6 +69,7 @@ class DeviceLimits:
 
 TYPICAL_GPU = DeviceLimits(
     subgroup_size=32,
+    full_subgroup=32,
     max_invocations=1024,
     max_workgroup_size=(1024, 1024),
     max_shared_bytes=32768,

@@ -9,7 +9,7 @@ from vkaccel.lowering.copying import dense, padded, reshaped, with_contiguous_ro
 from vkaccel.lowering.elementwise import evaluate
 from vkaccel.lowering.formula import OWN, Formula, MicroProgram, compiled, views_in, with_views
 from vkaccel.lowering.launch import Launch, Operand, divisor
-from vkaccel.lowering.matmul_tiling import Product, Tiling, choose_burst, choose_slice, choose_tiling, steadied
+from vkaccel.lowering.matmul_tiling import Factors, Product, Tiling, choose_burst, choose_slice, choose_tiling, steadied
 from vkaccel.lowering.plan import Dispatch, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Node, Planner
 from vkaccel.lowering.reduction import reduce
@@ -91,7 +91,7 @@ def multiply_matrices(
         return
     target = reshaped(planner, target, product[:3])
     formula = with_views(formula, lambda view: reshaped(planner, view, product[:3]))
-    tiling = choose_tiling(product, planner, product_type(a.dtype) == INT48, product.k)
+    tiling = choose_tiling(product, planner, Factors((a.dtype, b.dtype), zeros, product.k))
     rhs_reuse, lhs_reuse = ceil_div(product.m, tiling.rows), ceil_div(product.n, tiling.columns)
     on_cpu = tiling.kernel == "matmul_lanes"
     roomy = 2 * max(a.nbytes, b.nbytes) < planner.limits.max_allocation

@@ -1,6 +1,6 @@
 """What lowering gives the runtime: memory to set up and dispatches to record."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -102,6 +102,8 @@ class Plan:
     faults: tuple[tuple[str, str], ...]  # the message before and after the value
     arena: Arena
     stages: tuple[Stage, ...]
+    # For each site that tuning can change: the candidates, of which the first is the default, and the operators there.
+    choices: Mapping[str, tuple[tuple[str, ...], Set[Operator | None]]]
 
     @property
     def dispatches(self) -> list[Dispatch]:

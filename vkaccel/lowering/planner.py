@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Kernel, Storage, Windo
 from vkaccel.lowering.split import Axis, split
 from vkaccel.lowering.views import Box, View
 from vkaccel.spirv import modules
+
+Candidate = TypeVar("Candidate")
 
 # What moving one byte costs, in floating-point operations.
 WORK_PER_BYTE = 16
@@ -58,6 +60,7 @@ class Planner:
         self.status = self.scratch("status", (1 + 3 * most_faults,), INT32)
         self.faults: list[tuple[str, str]] = []
         self.source: Operator | None = None  # what is being lowered
+        self.choices: dict[str, tuple[tuple[str, ...], set[Operator | None]]] = {}
         self.needed: set[str] = set()  # the tensors that something reads
         self._storages = (family or Family()).storages
 
@@ -92,9 +95,22 @@ class Planner:
 
         return read
 
+    def offers(self, kernel: str) -> bool:
+        """Whether the device has the features for it."""
+        module = modules().get(kernel) or modules().get(f"{kernel}.plain")
+        return module is not None and module.features <= self.limits.features
+
     def loads_texels(self, kernel: str) -> bool:
-        module = modules().get(f"{kernel}.texels") or modules().get(f"{kernel}.texels.plain")
-        return self.on_cpu and module is not None and module.features <= self.limits.features
+        return self.on_cpu and self.offers(f"{kernel}.texels")
+
+    def choose(self, site: str, candidates: Sequence[Candidate]) -> Candidate:
+        """The one that tuning found for this site, or else the first. Each goes by its `str`."""
+        named: dict[str, Candidate] = {}
+        for candidate in candidates:
+            named.setdefault(str(candidate), candidate)
+        site = f"{self.limits.kernel_class}: {site}"
+        self.choices.setdefault(site, (tuple(named), set()))[1].add(self.source)
+        return named.get(self.limits.tuned.get(site, ""), candidates[0])
 
     def fault(self, before: str, after: str) -> int:
         """Where in the status a kernel reports a bad value, which goes between the two parts of the message."""

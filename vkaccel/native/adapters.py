@@ -8,8 +8,17 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from vkaccel.errors import DeviceError, InputError, NoDeviceError
-from vkaccel.lowering.limits import IEEE_FLOATS, INT64, ROUND_TO_EVEN, SHUFFLE, DeviceLimits
+from vkaccel.lowering.limits import (
+    ARITHMETIC,
+    DOT_PRODUCTS,
+    IEEE_FLOATS,
+    MATRICES,
+    ROUND_TO_EVEN,
+    SHUFFLE,
+    DeviceLimits,
+)
 from vkaccel.native.api import Handle, Structs, listing, text, vk
+from vkaccel.native.features import matrix_shapes, offered
 from vkaccel.native.instance import API_VERSION, instance, no_driver
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "cpu", "other"]
@@ -43,6 +52,11 @@ class Adapter:
     cache_key: str  # changes whenever compiled pipelines would
     tick_seconds: float  # of its timestamps
     tick_bits: int  # 0 if it has no timestamps
+    upload_family: int | None = None  # that of a copy engine, which works beside the compute queue
+
+    @property
+    def families(self) -> list[int]:
+        return sorted({self.queue_family, self.queue_family if self.upload_family is None else self.upload_family})
 
 
 def adapters() -> list[Adapter]:
@@ -97,11 +111,14 @@ def _describe(handle: Handle) -> Adapter | str:
     if not computing:
         return f"{name} has no compute queue"
 
-    offered = listing("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, handle, vk.ffi.NULL)
-    extensions = frozenset(text(extension.extensionName) for extension in offered)
+    listed = listing("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, handle, vk.ffi.NULL)
+    extensions = frozenset(text(extension.extensionName) for extension in listed)
     sizes = structs.new("VkPhysicalDeviceSubgroupSizeControlProperties")
     v11 = structs.new("VkPhysicalDeviceVulkan11Properties")
-    v11.pNext = sizes if "VK_EXT_subgroup_size_control" in extensions else vk.ffi.NULL
+    dots = structs.new("VkPhysicalDeviceShaderIntegerDotProductProperties")
+    for extension, part in (("VK_EXT_subgroup_size_control", sizes), ("VK_KHR_shader_integer_dot_product", dots)):
+        if extension in extensions:
+            part.pNext, v11.pNext = v11.pNext, part
     query.pNext = v12 = structs.new("VkPhysicalDeviceVulkan12Properties", pNext=v11)
     vk.vkGetPhysicalDeviceProperties2(handle, query)
     memory = structs.new("VkPhysicalDeviceMemoryProperties")
@@ -120,12 +137,13 @@ def _describe(handle: Handle) -> Adapter | str:
         subgroup_size=v11.subgroupSize,
     )
     features = {feature for feature in (IEEE_FLOATS, ROUND_TO_EVEN) if getattr(v12, feature)}
-    if v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT:
-        features.add(SHUFFLE)
-    offered_features = structs.new("VkPhysicalDeviceFeatures")
-    vk.vkGetPhysicalDeviceFeatures(handle, offered_features)
-    if offered_features.shaderInt64:
-        features.add(INT64)
+    operations = {SHUFFLE: vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT, ARITHMETIC: vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT}
+    features |= {feature for feature, bit in operations.items() if v11.subgroupSupportedOperations & bit}
+    features |= offered(handle, extensions)
+    # A GPU that only emulates them is faster without. A CPU runs those kernels only when they are forced on it.
+    if kind != "cpu" and not dots.integerDotProduct4x8BitPackedSignedAccelerated:
+        features.discard(DOT_PRODUCTS)
+    half_matrix, byte_matrix = matrix_shapes(handle) if MATRICES in features else (None, None)
     reported = core.limits
     limits = DeviceLimits(
         kernel_class="cpu" if kind == "cpu" else "gpu",
@@ -133,6 +151,9 @@ def _describe(handle: Handle) -> Adapter | str:
         # No property says so. Mesa 22's lavapipe, which does not, has Vulkan 1.3, and Mesa 26's has 1.4.
         fuses_multiply_add=kind != "cpu" or core.apiVersion >= 1 << 22 | 4 << 12,
         subgroup_size=sizes.minSubgroupSize or v11.subgroupSize,
+        full_subgroup=v11.subgroupSize,
+        half_matrix=half_matrix,
+        byte_matrix=byte_matrix,
         max_invocations=reported.maxComputeWorkGroupInvocations,
         max_workgroup_size=(reported.maxComputeWorkGroupSize[0], reported.maxComputeWorkGroupSize[1]),
         max_workgroups=tuple(reported.maxComputeWorkGroupCount),
@@ -146,4 +167,7 @@ def _describe(handle: Handle) -> Adapter | str:
     build = bytes(vk.ffi.buffer(core.pipelineCacheUUID)).hex()
     cache_key = f"{core.vendorID:x}-{core.deviceID:x}-{core.driverVersion:x}-{build}"
     clock = reported.timestampPeriod * 1e-9, families[computing[0]].timestampValidBits
-    return Adapter(handle, info, limits, extensions, computing[0], cache_key, *clock)
+    kinds = vk.VK_QUEUE_GRAPHICS_BIT | vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_TRANSFER_BIT
+    copying = (index for index, family in enumerate(families) if family.queueFlags & kinds == vk.VK_QUEUE_TRANSFER_BIT)
+    upload_family = next(copying, None) if kind == "discrete" else None
+    return Adapter(handle, info, limits, extensions, computing[0], cache_key, *clock, upload_family)

@@ -80,7 +80,8 @@ def listing(kind: str, function: Callable[..., int | None], *arguments: Any) -> 
     """Vulkan's idiom of asking for a count and then for the items."""
     count = vk.ffi.new("uint32_t *")
     check(function(*arguments, count, vk.ffi.NULL) or 0, f"listing each {kind}")
-    items = vk.ffi.new(f"{kind}[]", count[0])
+    blank = {} if (structure_type := _structure_type(kind)) is None else {"sType": structure_type}
+    items = vk.ffi.new(f"{kind}[]", [blank] * count[0] if blank else count[0])
     check(function(*arguments, count, items) or 0, f"listing each {kind}")
     return [vk.ffi.new(f"{kind} *", items[index])[0] for index in range(count[0])]
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from vkaccel.native.api import Handle, Structs, vk
@@ -30,9 +32,25 @@ class Copy(NamedTuple):
 
 
 class Barrier(NamedTuple):
-    """Orders all earlier work on the queue before all later work, and before the host's reads if `for_host`."""
+    """Orders earlier work of some kinds before later work of some kinds. The kinds are those of _STAGES."""
 
-    for_host: bool = False
+    earlier: str = "compute copy"
+    later: str = "compute copy"
+
+
+# For each kind of work: its stage, and the ways in which it writes and reads.
+_STAGES = {
+    "compute": ("COMPUTE_SHADER", ["SHADER_WRITE"], ["SHADER_READ", "UNIFORM_READ"]),
+    "copy": ("TRANSFER", ["TRANSFER_WRITE"], ["TRANSFER_READ"]),
+    "host": ("HOST", [], ["HOST_READ"]),
+}
+
+
+@cache
+def _masks(kinds: str) -> tuple[int, int, int]:
+    stages, writes, reads = zip(*(_STAGES[kind] for kind in kinds.split()), strict=True)
+    written, read = (sum(getattr(vk, f"VK_ACCESS_{way}_BIT") for way in chain(*ways)) for ways in (writes, reads))
+    return sum(getattr(vk, f"VK_PIPELINE_STAGE_{stage}_BIT") for stage in stages), written, written | read
 
 
 class Timestamp(NamedTuple):
@@ -50,7 +68,7 @@ class Recording:
     It does not hold its Buffers, so a cached Recording pins no memory: whoever submits it must hold them.
     """
 
-    def __init__(self, context: Context, commands: Sequence[Command]) -> None:
+    def __init__(self, context: Context, commands: Sequence[Command], family: int | None = None) -> None:
         self._context = context
         computes = [command for command in commands if isinstance(command, Compute)]
         self._pipelines = {compute.pipeline for compute in computes}
@@ -58,7 +76,8 @@ class Recording:
 
         # With pools of its own, a Recording needs no lock to be made or destroyed.
         structs, handle = Structs(), vk.ffi.new("VkCommandBuffer *")
-        pool = context.create(self, "CommandPool", queueFamilyIndex=context.adapter.queue_family)
+        family = context.adapter.queue_family if family is None else family
+        pool = context.create(self, "CommandPool", queueFamilyIndex=family)
         info = structs.new("VkCommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
         context.check(vk.vkAllocateCommandBuffers(context.handle, info, handle), "allocating a command buffer")
         self.handle = handle[0]
@@ -128,13 +147,7 @@ class Recording:
             vk.vkCmdWriteTimestamp(self.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamp.pool, stamp.query)
 
     def _barrier(self, barrier: Barrier) -> None:
-        before = after = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
-        writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
-        accesses = (
-            writes | vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_UNIFORM_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
-        )
-        if barrier.for_host:
-            after, accesses = after | vk.VK_PIPELINE_STAGE_HOST_BIT, accesses | vk.VK_ACCESS_HOST_READ_BIT
+        (before, writes, _), (after, _, accesses) = map(_masks, barrier)
         structs, none = Structs(), vk.ffi.NULL
         memory = structs.new("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
         vk.vkCmdPipelineBarrier(self.handle, before, after, 0, 1, memory, 0, none, 0, none)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from vkaccel.errors import DeviceError, DeviceLostError
-from vkaccel.lowering.limits import INT64
 from vkaccel.native.adapters import Adapter
 from vkaccel.native.api import Handle, Structs, check, vk
+from vkaccel.native.features import enabling
 from vkaccel.native.instance import forked
 
 PORTABILITY_SUBSET = "VK_KHR_portability_subset"
@@ -36,19 +36,15 @@ class Context:
         self._counting = threading.RLock()  # a collection can start while it is held
 
         structs = Structs()
-        queue = structs.new(
-            "VkDeviceQueueCreateInfo",
-            queueFamilyIndex=adapter.queue_family,
-            queueCount=1,
-            pQueuePriorities=structs.array("float", [1.0]),
-        )
-        extensions = sorted(adapter.extensions & {PORTABILITY_SUBSET})
+        priority = structs.array("float", [1.0])
+        queues = [{"queueFamilyIndex": n, "queueCount": 1, "pQueuePriorities": priority} for n in adapter.families]
+        features, extensions = enabling(structs, adapter.limits.features)
+        extensions += adapter.extensions & {PORTABILITY_SUBSET}
         info = structs.new(
             "VkDeviceCreateInfo",
-            pNext=structs.new("VkPhysicalDeviceVulkan12Features", uniformBufferStandardLayout=True),  # 1.2 requires it
-            pEnabledFeatures=structs.new("VkPhysicalDeviceFeatures", shaderInt64=INT64 in adapter.limits.features),
-            queueCreateInfoCount=1,
-            pQueueCreateInfos=queue,
+            pNext=features,
+            queueCreateInfoCount=len(queues),
+            pQueueCreateInfos=structs.array("VkDeviceQueueCreateInfo", queues),
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=structs.texts(extensions),
         )

@@ -32,7 +32,10 @@ def _new_buffer(context: Context, owner: object, nbytes: int) -> tuple[Handle, i
         | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
         | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
     )
-    handle = context.create(owner, "Buffer", size=nbytes, usage=usage)
+    structs, families = Structs(), context.adapter.families
+    sharing = {"queueFamilyIndexCount": len(families), "pQueueFamilyIndices": structs.array("uint32_t", families)}
+    mode = vk.VK_SHARING_MODE_CONCURRENT if len(families) > 1 else vk.VK_SHARING_MODE_EXCLUSIVE
+    handle = context.create(owner, "Buffer", size=nbytes, usage=usage, sharingMode=mode, **sharing)
     needs = vk.ffi.new("VkMemoryRequirements *")
     vk.vkGetBufferMemoryRequirements(context.handle, handle, needs)
     return handle, needs.size, needs.memoryTypeBits

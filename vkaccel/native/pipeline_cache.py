@@ -1,15 +1,12 @@
-"""The driver's compiled pipelines, kept on disk. The cache is disposable, so no trouble with its file is an error."""
+"""The driver's compiled pipelines, kept on disk."""
 
 import hashlib
-import os
 from contextlib import suppress
-from pathlib import Path
-
-import platformdirs
 
 from vkaccel.errors import InputError
 from vkaccel.files import replacing
 from vkaccel.native.api import vk
+from vkaccel.native.cache_folder import cache_file
 from vkaccel.native.context import Context
 
 # A cache only grows, so one that has reached this size is started afresh.
@@ -19,8 +16,7 @@ _DIGEST_BYTES = 32
 
 class PipelineCache:
     def __init__(self, context: Context) -> None:
-        folder = os.environ.get("VKACCEL_CACHE_DIR") or platformdirs.user_cache_dir("vkaccel")
-        self._context, self._path = context, Path(folder, f"pipelines-{context.adapter.cache_key}.bin")
+        self._context, self._path = context, cache_file(context.adapter, "pipelines", ".bin")
         stored = b""
         with suppress(OSError), self._path.open("rb") as file:
             stored = file.read(MAX_BYTES)

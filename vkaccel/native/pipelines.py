@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
+from vkaccel.lowering.limits import FULL_SUBGROUPS
 from vkaccel.lowering.plan import Kernel
 from vkaccel.native.api import Structs, vk
 from vkaccel.native.context import Context
@@ -62,6 +63,8 @@ class Pipeline:
         )
         stage = structs.new(
             "VkPipelineShaderStageCreateInfo",
+            flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            * (FULL_SUBGROUPS in kernel.module.features),
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=shader.handle,
             pName=structs.text("main"),

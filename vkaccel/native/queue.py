@@ -22,8 +22,9 @@ SLEEP_SECONDS = 0.05
 class Batch:
     """Recordings, ready to go to the device in one submit."""
 
-    def __init__(self, recordings: Sequence[Recording]) -> None:
-        self._recordings, self._structs = recordings, Structs()
+    def __init__(self, recordings: Sequence[Recording], is_upload: bool = False) -> None:
+        """An upload runs on the copy engine, and the batches after it wait for it."""
+        self._recordings, self._structs, self.is_upload = recordings, Structs(), is_upload
         handles = self._structs.array("VkCommandBuffer", [recording.handle for recording in recordings])
         self.info = self._structs.new("VkSubmitInfo", commandBufferCount=len(recordings), pCommandBuffers=handles)
 
@@ -32,6 +33,7 @@ class _Fence:
     def __init__(self, context: Context) -> None:
         self.pointer = vk.ffi.new("VkFence *", context.create(self, "Fence"))
         self.handle: Handle = self.pointer[0]
+        self.handover: _Handover | None = None  # it is free whenever the fence is
 
 
 class _Lease:
@@ -85,12 +87,32 @@ class Submission:
         self._lease = self._held = None
 
 
+def _queue_of(context: Context, family: int) -> Handle:
+    handle = vk.ffi.new("VkQueue *")
+    vk.vkGetDeviceQueue(context.handle, family, 0, handle)
+    return handle[0]
+
+
+class _Handover:
+    """A semaphore, with an empty submit that signals it and one that waits for it."""
+
+    def __init__(self, context: Context) -> None:
+        self._structs = structs = Structs()
+        semaphore = structs.array("VkSemaphore", [context.create(self, "Semaphore")])
+        stages = structs.array("VkPipelineStageFlags", [vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT])
+        self.signal = structs.new("VkSubmitInfo", signalSemaphoreCount=1, pSignalSemaphores=semaphore)
+        self.wait = structs.new(
+            "VkSubmitInfo", waitSemaphoreCount=1, pWaitSemaphores=semaphore, pWaitDstStageMask=stages
+        )
+
+
 class Queue:
     def __init__(self, context: Context) -> None:
         self._context = context
-        handle = vk.ffi.new("VkQueue *")
-        vk.vkGetDeviceQueue(context.handle, context.adapter.queue_family, 0, handle)
-        self._handle = handle[0]
+        self._handle = _queue_of(context, context.adapter.queue_family)
+        self._uploads = (
+            None if context.adapter.upload_family is None else _queue_of(context, context.adapter.upload_family)
+        )
         self._lock = threading.Lock()
         self._pending: deque[Submission] = deque()
         self._spare_fences: deque[_Fence] = deque()
@@ -113,15 +135,27 @@ class Queue:
             try:
                 for count, batch in enumerate(batches, start=1):
                     signal = fence.handle if count == len(batches) else vk.ffi.NULL
-                    if result := vk.vkQueueSubmit(self._handle, 1, batch.info, signal):
+                    if batch.is_upload:
+                        self._upload(batch, fence)
+                    elif result := vk.vkQueueSubmit(self._handle, 1, batch.info, signal):
                         context.check(result, "submitting a job")
                 self._pending.append(submission)
                 for buffer in uses:
                     buffer.last_use = whole or submission
             except BaseException:  # earlier batches may be running, with no fence to say when they end
-                vk.vkQueueWaitIdle(self._handle)
+                vk.vkDeviceWaitIdle(context.handle)
+                fence.handover = None  # it may be left signalled
                 raise
             return submission
+
+    def _upload(self, batch: Batch, fence: _Fence) -> None:
+        fence.handover = handover = fence.handover or _Handover(self._context)
+        for queue, info in (
+            (self._uploads, batch.info),
+            (self._uploads, handover.signal),
+            (self._handle, handover.wait),
+        ):
+            self._context.check(vk.vkQueueSubmit(queue, 1, info, vk.ffi.NULL), "submitting a job's inputs")
 
     def reap(self, wait: bool) -> None:
         """Lets go of what ended work holds."""

@@ -64,7 +64,7 @@ class Transfers:
         return data.view(spec.dtype).reshape(spec.shape)
 
     def _run(self, copy: Copy) -> None:
-        recording = Recording(self._context, [Barrier(), copy, Barrier(for_host=True)])
+        recording = Recording(self._context, [Barrier(), copy, Barrier(later="compute copy host")])
         self._queue.submit([Batch([recording])], held=copy).wait(spin=True)
 
 

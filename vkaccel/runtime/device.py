@@ -13,10 +13,11 @@ from vkaccel.errors import InputError
 from vkaccel.graph.arrays import as_array, as_shape, converted
 from vkaccel.graph.dtypes import STORABLE, as_dtype, dtype_for
 from vkaccel.graph.ir import TensorSpec
-from vkaccel.lowering.limits import DeviceLimits
+from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, MATRICES, DeviceLimits
 from vkaccel.lowering.plan import padded
 from vkaccel.native.adapters import Adapter, DeviceInfo, Selector, adapters, select
 from vkaccel.native.backend import Backend
+from vkaccel.native.cache_folder import tuned
 from vkaccel.runtime.recent import program_cache
 from vkaccel.runtime.resource import Resource
 from vkaccel.runtime.tensor import Tensor
@@ -34,7 +35,7 @@ class Device(Resource[Backend]):
         """`selector` is an index into `devices()`, part of a name, or a UUID. The default is VKACCEL_DEVICE, else 0."""
         adapter = select(adapters(), _or_default(selector))
         self.info = adapter.info
-        self.limits = _with_forced_kernels(adapter.limits)
+        self.limits = _with_forced_kernels(replace(adapter.limits, tuned=tuned(adapter)))
         super().__init__(_backend_of(adapter))
         self.memory_domains = tuple(self._open_state().allocator.domains)
         self._children = weakref.WeakSet[Resource[Any]]()
@@ -113,5 +114,7 @@ def _with_forced_kernels(limits: DeviceLimits) -> DeviceLimits:
             return limits
         case "cpu" | "gpu" as forced:
             return replace(limits, kernel_class=forced)
+        case "gpu-basic":
+            return replace(limits, kernel_class="gpu").without(MATRICES, DOT_PRODUCTS, FULL_SUBGROUPS)
         case other:
-            raise InputError(f"VKACCEL_KERNELS is {other!r}; set it to 'cpu' or 'gpu', or unset it")
+            raise InputError(f"VKACCEL_KERNELS is {other!r}; set it to 'cpu', 'gpu' or 'gpu-basic', or unset it")

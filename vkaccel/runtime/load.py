@@ -10,6 +10,7 @@ from vkaccel.formats import Model, read_model
 from vkaccel.graph.ir import Graph, NeedsValues
 from vkaccel.lowering import admit, lower
 from vkaccel.lowering.plan import Plan
+from vkaccel.lowering.planner import Family
 from vkaccel.native.adapters import Selector
 from vkaccel.native.pipelines import Progress
 from vkaccel.passes.folding import Evaluator
@@ -48,17 +49,19 @@ def load(
             graph = source.graph([spec.shape for spec in source.inputs], {})
             return Program(*planned(graph, device, strict, optimize), progress)
     opened = shared_device(device)
-    source = source.with_constants_folded(_evaluator(opened, strict)) if optimize else source
+    source = source.with_constants_folded(evaluator(opened, strict)) if optimize else source
     return FlexibleProgram(opened, source, strict, optimize, progress)
 
 
-def planned(graph: Graph, device: Device | Selector | None, strict: bool, optimize: bool = True) -> tuple[Device, Plan]:
+def planned(
+    graph: Graph, device: Device | Selector | None, strict: bool, optimize: bool = True, family: Family | None = None
+) -> tuple[Device, Plan]:
     """Of a graph that has been prepared."""
     admit(graph)  # a fault in the model comes before the lack of a device
     opened = shared_device(device)
-    graph = passes.optimize(graph, _evaluator(opened, strict), strict) if optimize else graph
-    return opened, lower(graph, opened.limits, strict)
+    graph = passes.optimize(graph, evaluator(opened, strict), strict) if optimize else graph
+    return opened, lower(graph, opened.limits, strict, family)
 
 
-def _evaluator(device: Device, strict: bool) -> Evaluator:
+def evaluator(device: Device, strict: bool) -> Evaluator:
     return lambda graph: Program(device, lower(fuse(graph), device.limits, strict)).run()

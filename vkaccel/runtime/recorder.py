@@ -14,6 +14,9 @@ from vkaccel.runtime.residents import Residents
 
 # How many sets of bound buffers a Program remembers the commands for.
 CACHED_BINDINGS = 32
+# Inputs this large go up on a copy engine, while earlier jobs compute. Smaller ones do not repay its extra submits.
+OVERLAPPED_BYTES = 2**19
+_BETWEEN_DISPATCHES = Barrier("compute", "compute")
 
 
 class _Segment(NamedTuple):
@@ -59,15 +62,20 @@ class Recorder:
     def _assemble(
         self, buffers: Sequence[Buffer], uploads: Sequence[Copy], downloads: Sequence[Copy]
     ) -> list[list[Batch]]:
-        stages = []
+        context, family, stages = self._context, self._context.adapter.upload_family, []
+        beside = family is not None and sum(copy.regions[0][2] for copy in uploads) >= OVERLAPPED_BYTES
         for stage in self._stages:
             submits = [[self._recording(segment, buffers) for segment in segments] for segments in stage]
+            first, last = stage is self._stages[0], stage is self._stages[-1]
             # Every job starts with a barrier, since jobs share the arena and may feed each other through Tensors.
-            opening: list[Command] = [Barrier(), *uploads] if uploads and stage is self._stages[0] else []
-            closing: list[Command] = [Barrier(), *downloads] if downloads and stage is self._stages[-1] else []
-            submits[0].insert(0, Recording(self._context, [*opening, Barrier()]))
-            submits[-1].append(Recording(self._context, [*closing, Barrier(for_host=True)]))
+            # Copies touch only the memory of the job's own slot, so those of other jobs need not wait for them.
+            opening: list[Command] = [*uploads, Barrier(later="compute")] if uploads and first and not beside else []
+            closing: list[Command] = [*downloads, Barrier("copy", "host")] if downloads and last else []
+            submits[0].insert(0, Recording(context, opening or [_BETWEEN_DISPATCHES]))
+            submits[-1].append(Recording(context, [Barrier("compute", "copy host"), *closing]))
             stages.append([Batch(recordings) for recordings in submits])
+        if beside:
+            stages[0].insert(0, Batch([Recording(context, uploads, family)], is_upload=True))
         return stages
 
     def _recording(self, segment: _Segment, buffers: Sequence[Buffer]) -> Recording:
@@ -79,7 +87,7 @@ class Recorder:
     def commands(self, steps: Sequence[Step], buffers: Sequence[Buffer]) -> Iterator[Command]:
         for dispatch, after_barrier in steps:
             if after_barrier:
-                yield Barrier()
+                yield _BETWEEN_DISPATCHES
             kinds = dispatch.kernel.module.bindings
             bindings = [
                 self._residents.parameters(dispatch) if kind == "parameters" else self._residents.spare(kind)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from vkaccel.graph.dtypes import FP32
@@ -62,26 +63,37 @@ def attend(
 ) -> None:
     """All views are grouped. `empty` fills a row that has no keys."""
     shards, name = sum(keys.shards for keys in parts), out.storage.spec.name
+    emit = partial(_emit, planner, tile, q, scale, out.dtype == FP32)
     if shards == 1:
-        _emit(planner, tile, q, parts[0], out.with_axis(4), lse and lse.with_axis(4).with_axis(5), scale, empty)
+        emit(parts[0], out.with_axis(4), lse and lse.with_axis(4).with_axis(5), empty)
         return
-    partial = planner.scratch(name, (*out.shape[:4], shards, out.shape[4]), FP32)
+    results = planner.scratch(name, (*out.shape[:4], shards, out.shape[4]), FP32)
     # As one log-sum-exp, a total would be lost beside the huge scores that masks make.
     statistics, first = planner.scratch(name, (*out.shape[:4], shards, 2), FP32), 0
     for keys in parts:
         own, first = range(first, first + keys.shards), first + keys.shards
-        _emit(planner, tile, q, keys, partial.along(4, own), statistics.along(4, own), scale, 0.0)
-    merge(planner, partial, statistics, out, lse, empty)
+        emit(keys, results.along(4, own), statistics.along(4, own), 0.0)
+    merge(planner, results, statistics, out, lse, empty)
 
 
 def _emit(
-    planner: Planner, tile: Tile, q: View, keys: Keys, target: View, statistics: View | None, scale: float, empty: float
+    planner: Planner,
+    tile: Tile,
+    q: View,
+    scale: float,
+    in_fp32: bool,
+    keys: Keys,
+    target: View,
+    statistics: View | None,
+    empty: float,
 ) -> None:
     shuffles, width = planner.loads_texels("attention"), target.shape[5]
     burst = max(1, min(tile.rows, 4 >> (tile.chunks - 1).bit_length())) if shuffles else tile.rows
     constants = {"LANES": tile.lanes, "TEAMS": tile.teams, "ROWS": tile.rows, "CHUNKS": tile.chunks, "STEP": tile.step}
     constants |= {"RAGGED": tile.dim % tile.step != 0, "STATISTICS": statistics.shape[5] if statistics else 0}
     constants |= {"BURST": burst, "FUSES": shuffles and planner.limits.fuses_multiply_add}
+    constants |= {**tile.matrix.constants, "SPLITS_WEIGHTS": in_fp32} if tile.matrix else {}
+    kernel = "attention_matrices" if tile.matrix else "attention"
 
     def build(box: Box) -> Dispatch:
         batch, heads, tokens, members, shards = box
@@ -110,9 +122,7 @@ def _emit(
         tiles, read = ceil_div(served.depth, tile.keys), workgroups[1] * workgroups[2] * served.depth
         work = math.prod(workgroups) * tiles * tile.work + read * (tile.dim + width) * WORK_PER_BYTE
         trips = tiles * tile.trips + tile.rows
-        dispatch = launch.dispatch(
-            "attention", constants | served.constants, parameters, workgroups, trips, work, windows
-        )
+        dispatch = launch.dispatch(kernel, constants | served.constants, parameters, workgroups, trips, work, windows)
         return replace(dispatch, flops=0 if served.status else 2 * rows * read * (tile.dim + width))
 
     batch, heads, tokens, members, _ = q.shape

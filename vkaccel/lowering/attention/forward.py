@@ -54,7 +54,7 @@ def lower_attention(node: Node) -> list[View]:
     out, lse = _laid_out_as(planner, node.results[0], q), planner.scratch(*node.results[1])
 
     q = grouped(q, key_heads)
-    tile = choose_tile(planner, q, v)
+    tile = choose_tile(planner, q, k, v)
     depth = round_up(ceil_div(keys, choose_shards(planner, tile, q, keys)), tile.keys)
     depth = min(depth, max(4, room // max(_pitch(k), _pitch(v), 4) // 4 * 4))
     # The graph that was spelled out rounded its scores, and divided zero by zero.

@@ -64,7 +64,7 @@ def lower_paged_attention(node: Node) -> View:
     )
 
     q = grouped(q.with_axis(2), key_heads)
-    tile = choose_tile(planner, q, v)
+    tile = choose_tile(planner, q, k, v)
     shards, status = choose_shards(planner, tile, q, capacity), planner.window(planner.status, written=True)
     slot_bytes = key_heads * max(cache.shape[3] * cache.dtype.itemsize for cache in (k, v))
     slots = range(blocks * block)

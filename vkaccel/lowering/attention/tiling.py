@@ -1,7 +1,10 @@
 """Chooses the tile of attention.comp, and how many shards the keys are cut into."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from vkaccel.graph.dtypes import FP16
+from vkaccel.lowering.limits import DeviceLimits, MatrixShape
 from vkaccel.lowering.plan import ceil_div, round_up
 from vkaccel.lowering.planner import Planner
 from vkaccel.lowering.views import View
@@ -20,6 +23,7 @@ class Tile(NamedTuple):
     chunks: int
     step: int
     dim: int
+    matrix: MatrixShape | None = None
 
     @property
     def height(self) -> int:
@@ -31,33 +35,61 @@ class Tile(NamedTuple):
 
     @property
     def trips(self) -> int:
-        return 1 + ceil_div(self.dim, self.step) + self.lanes
+        return 1 + ceil_div(self.dim, self.step) + self.lanes * (self.chunks if self.matrix else 1)
 
     @property
     def work(self) -> int:
         """Of a workgroup on one tile. An exponential counts as 16 multiply-adds."""
         return 2 * self.height * self.keys * (round_up(self.dim, self.step) + self.lanes * self.chunks * self.run + 16)
 
+    def __str__(self) -> str:
+        return f"{'matrices' if self.matrix else 'lanes'} {self.teams} of {self.rows}x{self.keys}"
 
-def choose_tile(planner: Planner, q: View, v: View) -> Tile:
+
+def choose_tile(planner: Planner, q: View, k: View, v: View) -> Tile:
     """`q` is grouped. The tile does not depend on the number of keys, and takes few forms as the queries grow."""
-    limits, rows, dim, width = planner.limits, q.shape[2] * q.shape[3], q.shape[4], v.shape[-1]
-    rows = max(rows, 128) if planner.shapes_vary and q.shape[2] > 1 else rows
-    shuffles = planner.loads_texels("attention")
+    rows, dim, width = q.shape[2] * q.shape[3], q.shape[4], v.shape[-1]
+    rows = 1 << ((max(rows, 128) if planner.shapes_vary and q.shape[2] > 1 else rows) - 1).bit_length()
+    on_matrices = {q.dtype, k.dtype, v.dtype} == {FP16} and not planner.on_cpu and planner.offers("attention_matrices")
+    candidates = [
+        *(_with_matrices(planner.limits, rows, dim, width) if on_matrices else ()),
+        *_with_lanes(planner, rows, dim, v),
+    ]
+    return planner.choose(f"attention of {v.dtype}, {min(rows, 128)} rows of {dim} and {width}", candidates)
+
+
+def _with_lanes(planner: Planner, rows: int, dim: int, v: View) -> Iterator[Tile]:
+    limits, width, shuffles = planner.limits, v.shape[-1], planner.loads_texels("attention")
     lanes = limits.lanes if shuffles else min((32, 16, 8), key=lambda n: round_up(width, 4 * n) * (1 + width / n / 256))
     run = 8 if v.dtype.itemsize == 2 and width % (8 * lanes) == 0 else 4
     chunks = ceil_div(width, lanes * run)
-    most_rows, most_sums = (16, 512) if shuffles else (8, 64)
-    fitting = max(1, min(most_rows, most_sums // (chunks * run)))
-    team_rows = min(1 << fitting.bit_length() - 1, 1 << (rows - 1).bit_length())
-    # Each invocation shares a vec4 and a float for each row.
-    invocations = min(128, (limits.max_shared_bytes - 16 * lanes) // (20 * team_rows))
-    teams = (
-        1
-        if shuffles
-        else min(1 << (invocations // lanes).bit_length() - 1, 1 << ((rows - 1) // team_rows).bit_length())
-    )
-    return Tile(lanes, teams, team_rows, run, chunks, 8 if dim > 4 else 4, dim)
+    for most_rows, most_sums in ((16, 512), (32, 512), (8, 256)) if shuffles else ((8, 64), (4, 32), (8, 128)):
+        team_rows = min(rows, most_rows, _power_of_two_within(most_sums // (chunks * run)))
+        # Each invocation shares a vec4 and a float for each row.
+        invocations = min(128, (limits.max_shared_bytes - 16 * lanes) // (20 * team_rows))
+        teams = 1 if shuffles else min(_power_of_two_within(invocations // lanes), rows // team_rows)
+        yield Tile(lanes, teams, team_rows, run, chunks, 8 if dim > 4 else 4, dim)
+
+
+def _with_matrices(limits: DeviceLimits, rows: int, dim: int, width: int) -> Iterator[Tile]:
+    matrix, lanes = limits.half_matrix, limits.full_subgroup
+    chunks = ceil_div(width, 4 * lanes)
+    # With few rows a matrix is mostly empty, and with many columns the sums leave the registers.
+    if matrix is None or rows < matrix.m // 2 or (chunks > 2 and lanes >= 32) or chunks > 16:
+        return
+    for teams in (4, 2, 1):
+        team_words = matrix.m * (matrix.k // 2 + 4 + 4 * lanes + 4)
+        shared = 4 * (4 * lanes * (max(matrix.k, matrix.n) // 2 + 4 + 1) + teams * team_words)
+        if (
+            teams <= ceil_div(rows, matrix.m)
+            and shared <= limits.max_shared_bytes
+            and teams * lanes <= limits.max_invocations
+        ):
+            yield Tile(lanes, teams, matrix.m, 4, chunks, matrix.k, dim, matrix)
+
+
+def _power_of_two_within(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
 
 
 def choose_shards(planner: Planner, tile: Tile, q: View, keys: int) -> int:
