@@ -9,7 +9,7 @@ NETWORKS := .tools/networks
 MODELS := .tools/models
 NEWEST := .tools/newest
 
-.PHONY: demo test conformance onnx-suite models lint bench shaders setup system mesa26
+.PHONY: demo test conformance onnx-suite models fuzz soak lint bench shaders setup system mesa26
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,15 @@ onnx-suite: $(NEWEST)/.done
 # Published models against ONNX Runtime. They are downloaded from Hugging Face.
 models: $(NEWEST)/.done $(MODELS)/.done
 	$(NEWEST)/bin/pytest -s tests/models/test_models.py $(ARGS)
+
+# 100,000 seeded mutations. ARGS="--atheris 600" follows coverage for ten minutes a format instead.
+fuzz: $(NEWEST)/.done
+	$(NEWEST)/bin/pip install --quiet atheris
+	set -e; for kind in tosa onnx; do $(NEWEST)/bin/python -m tests.fuzz $$kind $(ARGS); done
+
+soak: $(NEWEST)/.done
+	$(NEWEST)/bin/pip install --quiet 'ray[data]'
+	$(NEWEST)/bin/pytest -s tests/service/test_long_runs.py $(ARGS)
 
 lint: $(VENV)/.done
 	$(BIN)/ruff check .

@@ -121,7 +121,9 @@ def check_matmul(device, limits, shape, *, frozen=False, strict=False):
     return plan
 
 
-def run_python(source, **environment):
+def run_python(source, timeout=120, **environment):
     """Runs a script in a process of its own."""
     command = [sys.executable, "-c", textwrap.dedent(source)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120, cwd=ROOT)
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout, cwd=ROOT
+    )

@@ -1,4 +1,7 @@
-"""Runs operator graphs on any Vulkan device."""
+"""Runs ONNX and TOSA models on any Vulkan device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from vkaccel.errors import (
     DeviceError,
@@ -10,15 +13,40 @@ from vkaccel.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from vkaccel.graph.builder import GraphBuilder
-from vkaccel.graph.ir import Graph, TensorSpec
-from vkaccel.native.adapters import DeviceInfo
-from vkaccel.runtime.attention import Gradients, attention, attention_backward, merge_attention, paged_attention
-from vkaccel.runtime.device import Device, devices
-from vkaccel.runtime.job import Job
-from vkaccel.runtime.load import load
-from vkaccel.runtime.program import Program
-from vkaccel.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from vkaccel.graph.builder import GraphBuilder
+    from vkaccel.graph.ir import Graph, TensorSpec
+    from vkaccel.native.adapters import DeviceInfo
+    from vkaccel.runtime.attention import Gradients, attention, attention_backward, merge_attention, paged_attention
+    from vkaccel.runtime.device import Device, devices
+    from vkaccel.runtime.job import Job
+    from vkaccel.runtime.load import load
+    from vkaccel.runtime.program import Program
+    from vkaccel.runtime.tensor import Tensor
+else:
+    # The rest is imported on first use, so that a program which only may need vkaccel starts quickly.
+    _HOMES = {
+        "graph.builder": "GraphBuilder",
+        "graph.ir": "Graph TensorSpec",
+        "native.adapters": "DeviceInfo",
+        "runtime.attention": "Gradients attention attention_backward merge_attention paged_attention",
+        "runtime.device": "Device devices",
+        "runtime.job": "Job",
+        "runtime.load": "load",
+        "runtime.program": "Program",
+        "runtime.tensor": "Tensor",
+    }
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(import_module(f"{__name__}.{home}"), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 

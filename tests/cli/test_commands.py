@@ -52,6 +52,15 @@ def test_bench(cli, selector, options):
     assert "Median" in cli("bench", "m.tosa", "--seconds", "0", *options)[1]
 
 
+@pytest.mark.parametrize("options", [["in.npz"], ["a=in.npz", "b=alone.npz"]])
+def test_run_takes_npz_files(cli, selector, options):
+    np.savez_compressed("in.npz", a=A, b=B)
+    np.savez("alone.npz", B)
+    assert cli("run", "m.tosa", *(f"--input={option}" for option in options), "--output", "o.npz")[0] == 0
+    with np.load("o.npz") as saved:
+        np.testing.assert_allclose(saved["y"], A @ B, atol=1e-5)
+
+
 def test_selftest_fails_when_a_kernel_writes_nothing(cli, selector, monkeypatch):
     first_case = next(selftest.cases())
     monkeypatch.setattr(selftest, "cases", lambda: [first_case])
@@ -81,9 +90,9 @@ def test_names_stay_text(cli, selector):
         (["fly"], "No such command"),
         (["run", "m.tosa", "--fast"], "No such option"),
         (["run", "none.tosa"], "No such file"),
-        (["inspect", "a.npy"], "not a TOSA flatbuffer"),
+        (["inspect", "a.npy"], "not an ONNX or TOSA model"),
         (["run", "m.tosa"], "input 'a' is missing"),
-        (["run", "m.tosa", "--input", "a.npy"], "NAME=FILE.npy"),
+        (["run", "m.tosa", "--input", "a.npy"], "an unnamed array"),
         (["run", "m.tosa", "--input", "c=a.npy"], "the inputs are 'a'"),
         (["run", "m.tosa", "--input", "a=a.npy", "--input", "a=a.npy"], "twice"),
         (["run", "m.tosa", "--input", "a=none.npy"], "No such file"),
@@ -91,6 +100,8 @@ def test_names_stay_text(cli, selector):
         (["run", "m.tosa", "--input", "a=pickled.npy"], "numpy.save"),
         (["run", "m.tosa", "--input", "a=b.npy", "--input", "b=b.npy"], "pass shape [1, 2, 3]"),
         (["run", "m.tosa", "--input", "a=a.npy", "--input", "b=b.npy", "--output", "none/o.npz"], "cannot write"),
+        (["run", "m.tosa", "--input", "pickled.npz"], "Python objects"),
+        (["run", "/dev/zero"], "a device, not a file"),
         (["bench", "m.tosa", "--device", "abacus"], "no device matches"),
         (["bench", "m.tosa", "--memory", "tape"], "no 'tape' memory"),
         (["bench", "m.tosa", "--seconds", "soon"], "--seconds"),
@@ -98,6 +109,7 @@ def test_names_stay_text(cli, selector):
 )
 def test_a_mistake_is_one_line(cli, selector, arguments, message):
     np.save("pickled.npy", np.array([Path()]), allow_pickle=True)
+    np.savez("pickled.npz", a=np.array([Path()]))
     status, out, err = cli(*arguments)
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert message in err

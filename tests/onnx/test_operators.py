@@ -147,3 +147,18 @@ def test_a_sample_of_the_official_node_tests(selector):
 
 def test_the_table_in_the_docs_is_current():
     assert operator_table.ONNX_PAGE.read_text("utf-8") == operator_table.onnx_page(), "run scripts.operator_table"
+
+
+@pytest.mark.parametrize("scale", [0.6, 0.8, 1.2])
+def test_nearest_resize_at_scales_that_fp32_rounds(device, scale):
+    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    check(device, *one_node("Resize", [normal(0, 1, 1, 20, 20)], [None, np.float32([1, 1, scale, scale])], **options))
+
+
+def test_results_that_are_whole_come_out_exact(device):
+    exponents, squares = np.arange(40, dtype=np.float32), np.arange(200, dtype=np.float32) ** 2
+    assert run(*one_node("Pow", [np.float32(2), exponents]), device)[0].tolist() == (2**exponents).tolist()
+    assert run(*one_node("Pow", [squares], [np.float32(0.5)]), device)[0].tolist() == list(range(200))
+    assert run(*one_node("ReduceMean", [np.int32([10**9] * 3)]), device)[0] == 10**9
+    white, options = np.full((1, 1, 25, 25), 255, np.uint8), {"mode": "cubic", "antialias": 1}
+    assert (run(*one_node("Resize", [white], [None, None, [1, 1, 13, 17]], **options), device)[0] == 255).all()

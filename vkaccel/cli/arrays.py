@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
@@ -14,19 +15,30 @@ from vkaccel.files import replacing
 from vkaccel.graph.dtypes import FLOATS, Array, DType
 from vkaccel.graph.ir import TensorSpec
 
+_DAMAGE = (ValueError, SyntaxError, TokenError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
 
 def read_named(options: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """The arrays of NAME=FILE.npy options. Names and paths may both hold "=", so the model's own names settle it."""
-    arrays, dtypes = {}, {spec.name: spec.dtype for spec in specs}
+    """The arrays of NAME=FILE.npy and FILE.npz options. Paths may hold "=" too, so the inputs' names settle it."""
+    arrays, dtypes, known = {}, {spec.name: spec.dtype for spec in specs}, ", ".join(map(str, specs)) or "none"
     for option in options:
-        matches = [spec.name for spec in specs if option.startswith(f"{spec.name}=")]
-        if not matches:
-            known = ", ".join(map(str, specs)) or "none"
-            raise InputError(f"{option!r} is not NAME=FILE.npy with the name of an input; the inputs are {known}")
-        name = max(matches, key=len)
-        if name in arrays:
-            raise InputError(f"input {name!r} is given twice; give it once")
-        arrays[name] = _as_typed(_read_npy(expanded(option[len(name) + 1 :])), dtypes[name])
+        name = max((spec.name for spec in specs if option.startswith(f"{spec.name}=")), key=len, default=None)
+        if name is None and not os.path.lexists(expanded(option)):
+            raise InputError(f"{option!r} is neither a file nor NAME=FILE with an input's name; the inputs are {known}")
+        path = expanded(option if name is None else option[len(name) + 1 :])
+        found = _read(path)
+        if name is not None and (name in found or len(found) == 1):
+            found = {name: found.get(name, next(iter(found.values())))}
+        elif name is not None:
+            raise InputError(f"{str(path)!r} holds {list(found)}; save {name!r} under that name, or alone")
+        elif len(found) == len(specs) == 1:
+            found = dict(zip(dtypes, found.values(), strict=True))
+        for name, array in found.items():
+            if name not in dtypes:
+                raise InputError(f"{str(path)!r} holds {name or 'an unnamed array'!r}, but the inputs are {known}")
+            if name in arrays:
+                raise InputError(f"input {name!r} is given twice; give it once")
+            arrays[name] = _as_typed(array, dtypes[name])
     return arrays
 
 
@@ -41,15 +53,20 @@ def _as_typed(array: Array, dtype: DType) -> Array:
     return array.view(dtype) if plain and dtype.isbuiltin != 1 and array.itemsize == dtype.itemsize else array
 
 
-def _read_npy(path: Path) -> Array:
+def _read(path: Path) -> dict[str, Array]:
+    """The one array of an .npy file has the name ""."""
     try:
         with path.open("rb") as file:
-            return np.asarray(npy.read_array(file, allow_pickle=False))
+            loaded = np.load(file, allow_pickle=False)
+            return (
+                {"": loaded} if isinstance(loaded, np.ndarray) else {name: np.asarray(loaded[name]) for name in loaded}
+            )
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from error
-    except (ValueError, SyntaxError, TokenError, EOFError, MemoryError) as error:
+    except _DAMAGE as error:
+        cause = "it holds text or Python objects" if "pickle" in str(error) else error
         raise InputError(
-            f"{str(path)!r} is not a whole .npy file of numbers ({error}); write it with numpy.save"
+            f"{str(path)!r} is not a whole .npy or .npz file of numbers ({cause}); write it with numpy.save"
         ) from error
 
 

@@ -56,7 +56,8 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .tos
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Selector = Annotated[str | None, typer.Option("--device", help="An index, part of a name, or a UUID.")]
 Inputs = Annotated[
-    list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An input. Repeat for each.")
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE.npy", help="An input, or an .npz of several. Repeatable."),
 ]
 Constants = Annotated[
     list[str] | None, typer.Option("--constant", metavar="NAME=FILE.npy", help="An input to treat as a constant.")

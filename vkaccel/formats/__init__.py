@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from vkaccel.errors import Error, InputError, InvalidGraphError, UnsupportedError
 from vkaccel.files import replacing
@@ -15,18 +15,23 @@ from vkaccel.graph.ir import Graph
 if TYPE_CHECKING:
     from vkaccel.formats.onnx.model import OnnxModel
 
+MAX_FILE_BYTES = 2**34
+
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
 
 
 def read_model(model: Model) -> "Graph | OnnxModel":
     """The graph in a file or in bytes, whose format is told by its content. It is not validated yet."""
-    if isinstance(model, Graph):
-        return model
+    if isinstance(model, Graph) or type(model).__name__ == "OnnxModel":  # as a pickled Program holds
+        return cast("Graph | OnnxModel", model)
     if isinstance(model, bytes | bytearray | memoryview):
         return _parse(bytes(model), None)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or a Graph, not {type(model).__name__}")
     try:
+        if Path(model).is_char_device() or Path(model).is_block_device():
+            raise ValueError("it is a device, not a file")
+        _check_size(Path(model).stat().st_size)
         data = Path(model).read_bytes()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {os.fspath(model)!r}: {getattr(error, 'strerror', error)}") from error
@@ -39,6 +44,11 @@ def read_model(model: Model) -> "Graph | OnnxModel":
 def write_model(graph: Graph, path: str | os.PathLike[str]) -> None:
     with replacing(path) as file:
         write_tosa(graph, file)
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_FILE_BYTES:
+        raise UnsupportedError(f"the model takes {nbytes:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
 
 
 def _parse(data: bytes, path: Path | None) -> "Graph | OnnxModel":

@@ -12,6 +12,7 @@ from vkaccel.graph.inference import MAX_TENSOR_LIST
 from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
 from vkaccel.graph.rules import RULES
 from vkaccel.graph.signatures import FIXED_TYPES, Call
+from vkaccel.graph.validate import check_operator_count
 
 
 class Draft:
@@ -40,6 +41,7 @@ class Draft:
         self, kind: str, operands: Sequence[TensorSpec], shape: Shape, dtype: DType, **attributes: Any
     ) -> TensorSpec:
         """An operator with one result, which the caller has worked out."""
+        check_operator_count(len(self.producers))
         result, inputs = self.declare(shape, dtype), tuple(spec.name for spec in operands)
         self.operators.append(Operator(kind, inputs, (result.name,), {**RULES[kind].attributes, **attributes}))
         self.producers[result.name] = self.operators[-1]

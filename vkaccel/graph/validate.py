@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from heapq import heappop, heappush
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from vkaccel.errors import InvalidGraphError, UnsupportedError
 from vkaccel.graph import dtypes
@@ -14,12 +14,14 @@ from vkaccel.graph.rules import RULES, possible_results
 MAX_RANK = 6
 MAX_TENSOR_BYTES = 2**31 - 1
 MAX_NESTING = 6
+MAX_OPERATORS = 200_000  # each use of a subgraph counts
 
 
 def validate(graph: Graph) -> Graph:
     """The same graph with its operators in an order that can run, or an InvalidGraphError."""
     if not graph.outputs and not graph.variables:
         raise InvalidGraphError("the graph has no outputs")
+    check_operator_count(sum(1 for _ in islice(graph.all_operators(), MAX_OPERATORS + 1)))
     return _validated(graph, {}, graph.variables, 0)
 
 
@@ -30,6 +32,11 @@ def check_tensor(spec: TensorSpec) -> None:
         raise InvalidGraphError(f"tensor {spec} must have fixed sizes of at least 1; export it with static shapes")
     if spec.nbytes > MAX_TENSOR_BYTES:
         raise InvalidGraphError(f"tensor {spec} takes {spec.nbytes:,} bytes; TOSA allows at most {MAX_TENSOR_BYTES:,}")
+
+
+def check_operator_count(count: int) -> None:
+    if count > MAX_OPERATORS:
+        raise UnsupportedError(f"the model has over {MAX_OPERATORS:,} operators; split it")
 
 
 def check_nesting(depth: int) -> None:
@@ -43,9 +50,8 @@ def shape_operands(graph: Graph) -> set[str]:
     for operator in graph.operators:
         roles = RULES[operator.kind].roles if operator.kind in RULES else []
         names.update(name for role, name in zip(roles, operator.inputs, strict=False) if role.type == "shape")
-        names.update(
-            name for inner in operator.subgraphs.values() for name in shape_operands(inner).intersection(inner.captures)
-        )
+        for inner in operator.subgraphs.values():
+            names.update(shape_operands(inner).intersection(inner.captures) if inner.captures else ())
     return names
 
 

@@ -158,7 +158,10 @@ def assemble(planner: Planner, inputs: Mapping[TensorSpec, Storage], outputs: Ma
     dispatches = [dispatch for stage in planner.stages for dispatch in stage.dispatches]
     used = {window.storage for dispatch in dispatches for window in dispatch.windows.values()}
     constants = {storage: values for storage, values in planner.constants.items() if storage in used}
-    variables = {view.storage: initial.copy() for view, initial in planner.variables.values()}
+    variables = {
+        view.storage: initial.copy() if initial.flags.c_contiguous else initial
+        for view, initial in planner.variables.values()
+    }
     status = planner.status.storage
 
     starts = [0, *accumulate(len(stage.dispatches) for stage in planner.stages)]

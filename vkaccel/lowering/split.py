@@ -9,6 +9,9 @@ from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.lowering.plan import Dispatch, ceil_div
 from vkaccel.lowering.views import Box
 
+# Work that would take the device hours is refused, since even planning it would take long.
+_MOST_SUBMITS = 20_000
+
 
 class Axis(NamedTuple):
     size: int
@@ -40,6 +43,8 @@ def split(axes: Sequence[Axis], build: Callable[[Box], Dispatch], limits: Device
         if not over:
             yield dispatch
             continue
+        if dispatch.work > _MOST_SUBMITS * limits.max_submit_work:
+            raise UnsupportedError(f"it needs {dispatch.work:.1e} operations, over {_MOST_SUBMITS:,} submits' worth")
         cuts = [((over - excess(build(low))) * appeal, low, high) for appeal, low, high in _cuts(axes, box)]
         if not cuts:
             name = next(name for name, used, allowed in budgets(dispatch, limits) if used > allowed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vkaccel import passes
 from vkaccel.errors import InputError
@@ -18,6 +18,10 @@ from vkaccel.passes.fusion import fuse
 from vkaccel.runtime.device import Device, shared_device
 from vkaccel.runtime.flexible import FlexibleProgram
 from vkaccel.runtime.program import Program
+from vkaccel.runtime.recipe import Recipe, file_stamp
+
+if TYPE_CHECKING:
+    from vkaccel.formats.onnx.model import OnnxModel
 
 
 def load(
@@ -40,7 +44,20 @@ def load(
     """
     if constants is not None and not isinstance(constants, Mapping):
         raise InputError(f"constants is a dict of input names to arrays, not {type(constants).__name__}")
-    source = read_model(model)
+    stamp = file_stamp(model)
+    program = _program(read_model(model), constants, strict, optimize, device, progress)
+    program._recipe = Recipe(model, stamp, constants, strict, optimize)
+    return program
+
+
+def _program(
+    source: "Graph | OnnxModel",
+    constants: Mapping[str, Any] | None,
+    strict: bool,
+    optimize: bool,
+    device: Device | Selector | None = None,
+    progress: Progress | None = None,
+) -> Program:
     if isinstance(source, Graph):
         return Program(*planned(passes.prepare(source, constants), device, strict, optimize), progress)
     source = source.frozen(constants or {})

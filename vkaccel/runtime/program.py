@@ -22,6 +22,7 @@ from vkaccel.native.pipelines import Progress
 from vkaccel.native.stopwatch import Stopwatch
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.job import Job, seconds, still_running
+from vkaccel.runtime.recipe import Recipe
 from vkaccel.runtime.recorder import Recorder
 from vkaccel.runtime.residents import Residents
 from vkaccel.runtime.resource import Resource
@@ -32,6 +33,8 @@ from vkaccel.runtime.tensor import Tensor
 RING_SLOTS = 4
 # On a CPU device a spinning wait takes a core from the job, so only jobs with less work than this get one.
 _BRIEF_CPU_WORK = 10**6
+# For each event loop and Program, the semaphore at which tasks queue for the ring.
+_turns = weakref.WeakKeyDictionary[object, weakref.WeakValueDictionary["Program", Any]]()
 
 
 def _in_time(ended: bool) -> None:
@@ -75,6 +78,8 @@ class _Loaded:
 class Program(Resource[_Loaded]):
     """Made by `vkaccel.load`. Threads may share it."""
 
+    _recipe: Recipe | None = None
+
     def __init__(
         self, device: Device, plan: Plan, progress: Progress | None = None, stopwatch: Stopwatch | None = None
     ) -> None:
@@ -107,6 +112,17 @@ class Program(Resource[_Loaded]):
     def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
         """Starts a run. Arrays are copied before this returns; Tensors are bound, and `out` Tensors receive outputs."""
         return self._submit(inputs, out, math.inf)
+
+    async def run_async(
+        self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Any]:
+        """As `await submit(...)`, but while the ring of jobs is full, it lets the event loop go on."""
+        import asyncio  # slow to import, and whoever awaits has it already
+
+        loop_turns = _turns.setdefault(asyncio.get_running_loop(), weakref.WeakValueDictionary())
+        async with loop_turns.setdefault(self, asyncio.Semaphore(RING_SLOTS)):
+            await asyncio.sleep(0)  # or many tasks whose jobs end at once would hold up the loop together
+            return await self.submit(inputs, out)
 
     def _submit(self, inputs: Mapping[str, Any] | None, out: Mapping[str, Tensor] | None, deadline: float) -> Job:
         loaded = self._open_state()
@@ -224,6 +240,17 @@ class Program(Resource[_Loaded]):
         if (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
             raise InputError(f"{role} {spec} was given {tensor}; a Tensor is bound as it is, so it must match")
         return buffer
+
+    def close(self) -> None:
+        super().close()
+        self._recipe = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It reopens on the default device of the process that unpickles it, with its variables as they began."""
+        self._open_state()
+        if self._recipe is None:
+            raise InputError("only a Program that vkaccel.load made can be pickled")
+        return self._recipe.reduced()
 
     def __repr__(self) -> str:
         return f"<Program on {self.device.info.name}: {_listed(self.inputs)} -> {_listed(self.outputs)}>"

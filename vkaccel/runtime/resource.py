@@ -1,6 +1,6 @@
 """Closing, as Device, Program and Tensor all do it."""
 
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from vkaccel.errors import InputError
 
@@ -25,6 +25,10 @@ class Resource(Generic[State]):
         if state is None:
             raise InputError(f"this {type(self).__name__} is closed; make a new one")
         return state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        advice = "send .numpy()" if hasattr(self, "numpy") else "open one there"
+        raise InputError(f"a {type(self).__name__} cannot be pickled for another process; {advice}")
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,12 @@ def _divided(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
+def put(rows: Array, offsets: Array, updates: Array) -> Array:
+    result = rows.copy()
+    result[0, offsets[0]] = updates[0]
+    return result
+
+
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "ABS": np.abs,
     "ADD": np.add,
@@ -22,19 +28,24 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "BITWISE_XOR": np.bitwise_xor,
     "CEIL": np.ceil,
     "CONVERT": lambda x: x.astype(np.float32) if x.dtype.kind == "V" else x,
+    "COS": np.cos,
     "DIV": _divided,
     "EQUAL": np.equal,
+    "EXP": np.exp,
     "FLOOR": np.floor,
     "GREATER": np.greater,
     "GREATER_EQUAL": np.greater_equal,
+    "LOG": np.log,
     "MAXIMUM": np.maximum,
     "MINIMUM": np.minimum,
     "MUL": np.multiply,
     "NEGATE": np.negative,
+    "POW": np.power,
     "RECIPROCAL": np.reciprocal,
     "REMAINDER": np.fmod,
     "ROUND": np.rint,
     "SELECT": np.where,
+    "SIN": np.sin,
     "SQRT": np.sqrt,
     "SUB": np.subtract,
 }

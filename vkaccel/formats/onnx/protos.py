@@ -19,6 +19,7 @@ from vkaccel.graph.dtypes import Array, DType
 Schema: TypeAlias = Any  # an OpSchema, whose type stubs lack its functions
 
 MAX_NESTING = 32  # of subgraphs and functions
+MAX_NODES = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,9 @@ class Node:
     def reads(self) -> tuple[str, ...]:
         return (*filter(None, self.inputs), *(name for body in self.bodies for name in body.captures))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "schema"}  # which cannot be pickled
+
     def __str__(self) -> str:
         return f"{self.kind} {next(filter(None, self.outputs), '')!r}"
 
@@ -70,6 +74,11 @@ class Body:
 @cache
 def schema_of(kind: str, version: int, domain: str) -> Schema | None:
     return defs.get_schema(kind, version, domain) if defs.has(kind, version, domain) else None
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise UnsupportedError(f"the model has over {MAX_NODES:,} nodes, with its functions and loops written out")
 
 
 def dtype_of(code: int) -> DType:
@@ -118,7 +127,8 @@ class Parser:
         wanted = tuple(own if name else "" for own, name in zip(outputs, call.outputs, strict=False))
         return Body(inputs, inner._nodes(proto.node, set(inputs), wanted), wanted)
 
-    def _nodes(self, protos: Iterable[onnx.NodeProto], given: set[str], outputs: Sequence[str]) -> tuple[Node, ...]:
+    def _nodes(self, protos: Sequence[onnx.NodeProto], given: set[str], outputs: Sequence[str]) -> tuple[Node, ...]:
+        check_node_count(len(protos))
         nodes, producers = list(map(self._node, protos)), dict[str, Node]()
         for node in nodes:
             for name in filter(None, node.outputs):

@@ -12,13 +12,23 @@ from onnx import defs, helper
 from vkaccel.errors import Error, InvalidGraphError, UnsupportedError
 from vkaccel.formats.onnx.operators import TRANSLATORS
 from vkaccel.formats.onnx.operators.registry import Call, Translator
-from vkaccel.formats.onnx.protos import MAX_NESTING, Body, Node, Parser, Schema, dtype_of, schema_of
+from vkaccel.formats.onnx.protos import (
+    MAX_NESTING,
+    MAX_NODES,
+    Body,
+    Node,
+    Parser,
+    Schema,
+    check_node_count,
+    dtype_of,
+    schema_of,
+)
 from vkaccel.formats.onnx.values import Value, current_draft
 from vkaccel.graph.dtypes import DType
 
 # Before this, operators broadcast in another way.
 OLDEST_OPSET = 7
-MAX_NODES = 200_000  # with functions expanded and loops unrolled
+_NODES_A_CALL = 8  # what a call or a turn costs beside its own nodes
 # What NumPy and a translator raise when a node's inputs or attributes do not suit it.
 _MISUSE = (ValueError, TypeError, LookupError, ArithmeticError)
 
@@ -49,15 +59,15 @@ class Translation:
     def run(self, nodes: Iterable[Node], scope: MutableMapping[str, Value | None]) -> None:
         draft = current_draft.get()
         for node in nodes:
-            self.nodes_left -= 1
-            if self.nodes_left < 0:
-                raise UnsupportedError(f"the model has over {MAX_NODES:,} nodes, with functions and loops written out")
+            self._spend(1)
             if not self.depth:
                 draft.stem = next(filter(None, node.outputs))
             try:
                 results = self._results(node, [lookup(scope, name) for name in node.inputs], scope)
             except Error as error:
                 raise type(error)(f"{node}: {error}") from error
+            except MemoryError as error:
+                raise UnsupportedError(f"{node}: the host has too little memory to plan it") from error
             except _MISUSE as error:
                 raise InvalidGraphError(f"{node}: {error}") from error
             scope.update((name, value) for name, value in zip(node.outputs, results, strict=False) if name)
@@ -71,12 +81,17 @@ class Translation:
         own |= {name: Value.of(array) for name, array in body.initializers.items()}
         own |= zip(body.inputs, inputs, strict=False)
         scope = ChainMap(own, {name: outer[name] for name in body.captures if name in outer})
-        self.depth, self.nodes_left = self.depth + 1, self.nodes_left - 1
+        self._spend(_NODES_A_CALL)
+        self.depth += 1
         try:
             self.run(body.nodes, scope)
         finally:
             self.depth -= 1
         return [lookup(scope, name) for name in body.outputs]
+
+    def _spend(self, nodes: int) -> None:
+        self.nodes_left -= nodes
+        check_node_count(MAX_NODES - self.nodes_left)
 
     def _results(
         self, node: Node, inputs: list[Value | None], scope: Mapping[str, Value | None]

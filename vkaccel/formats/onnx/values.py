@@ -20,6 +20,7 @@ from vkaccel.graph.dtypes import BOOL, FLOATS, INT64, STORABLE, UINT64, Array, D
 from vkaccel.graph.ir import NeedsValues, TensorSpec
 
 MAX_RANK, MAX_ELEMENTS = 16, 2**31 - 1
+MAX_POSITIONS = 2**24  # in a table of indices that the host makes
 
 current_draft: ContextVar[Draft] = ContextVar("current_draft")
 
@@ -274,7 +275,9 @@ def emit(
         raise UnsupportedError(f"a tensor has shape {list(shape)}; the limits are {MAX_RANK} axes and 2**31 elements")
     if size == 0:
         return Value.of(np.zeros(shape, dtype))
-    if on_host is not None and size <= host.MOST_ELEMENTS:
+    # What is known in float64 has nowhere else to go.
+    most = host.MOST_ELEMENTS if all(x.dtype in STORABLE for x in operands) and dtype in STORABLE else MAX_POSITIONS
+    if on_host is not None and size <= most:
         if all(x.known is not None for x in operands):
             with np.errstate(all="ignore"):
                 return Value.of(np.asarray(on_host(*(x.known for x in operands))).astype(dtype, copy=False))
@@ -329,8 +332,8 @@ def full(shape: Sequence[int], fill: float, dtype: DType) -> Value:
 
 
 def positions(count: int, dtype: DType = INT64) -> Value:
-    if count > MAX_ELEMENTS // 16:
-        raise UnsupportedError(f"it counts {count:,} positions, and the limit is {MAX_ELEMENTS // 16:,}")
+    if count > MAX_POSITIONS:
+        raise UnsupportedError(f"it counts {count:,} positions, and the limit is {MAX_POSITIONS:,}")
     return Value.of(np.arange(count, dtype=dtype))
 
 

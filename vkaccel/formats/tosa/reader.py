@@ -19,12 +19,12 @@ from vkaccel.formats.tosa.schema import (
     TensorField,
     VersionField,
 )
-from vkaccel.formats.tosa.table import DAMAGE, Table
+from vkaccel.formats.tosa.table import DAMAGE, Allowance, Table
 from vkaccel.graph.dtypes import INT48, Array
 from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
 from vkaccel.graph.rules import RULES
 from vkaccel.graph.signatures import ATTRIBUTE_KINDS, CHOICES
-from vkaccel.graph.validate import check_nesting, check_tensor
+from vkaccel.graph.validate import check_nesting, check_operator_count, check_tensor
 
 
 def read_tosa(data: bytes) -> Graph:
@@ -55,7 +55,8 @@ class _Declared(NamedTuple):
 
 class _File:
     def __init__(self, data: bytes) -> None:
-        self._data, root = data, Table(data)
+        self._data, self._allowance, self.operators = data, Allowance(data), 0
+        root = Table(data, self._allowance)
         version = root.table(GraphField.version)
         if version is None:
             raise InvalidGraphError("the TOSA file has no version; export it again")
@@ -85,13 +86,15 @@ class _File:
         offset, size = (table.scalar(field, Uint64Flags) for field in (TensorField.offset, TensorField.size))
         if offset > 1 and offset + size > len(self._data):
             raise ValueError("a tensor's values lie past the end of the file")
+        self._allowance.spend(size * (offset > 1))
         raw = np.frombuffer(self._data, "u1", size, offset) if offset > 1 else table.vector(TensorField.data, "u1")
         if not table.scalar(TensorField.variable, BoolFlags):
             return _Declared(spec, raw, is_shape=code == schema.SHAPE_DTYPE)
         variable = table.string(TensorField.variable_name) or name
         check_tensor(spec)
         if variable not in self.variables:
-            self.variables[variable] = _Declared(spec, raw).values() if raw.size else np.zeros(*spec[1:])
+            zeros = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)  # they take no memory yet
+            self.variables[variable] = _Declared(spec, raw).values() if raw.size else zeros
         return _Declared(spec, raw, variable=variable)
 
     def unknown(self, what: str, defined: bool) -> InvalidGraphError | UnsupportedError:
@@ -103,6 +106,8 @@ class _File:
 class _Block:
     def __init__(self, file: _File, table: Table, outer: ChainMap[str, _Declared], depth: int) -> None:
         check_nesting(depth)
+        file.operators += table.count(BlockField.operators)
+        check_operator_count(file.operators)
         self._file, self._table, self._outer, self._depth = file, table, outer, depth
         self._scope = outer.new_child()
         self._own = self._scope.maps[0]

@@ -7,17 +7,33 @@ import flatbuffers
 import numpy as np
 from flatbuffers.number_types import UOffsetTFlags
 
+from vkaccel.errors import UnsupportedError
 from vkaccel.graph.dtypes import Array
 
 # The runtime reports a number that is out of range as a TypeError.
 DAMAGE = (struct.error, ValueError, TypeError)
 
 
+# Parts of a file may be shared, but all that is read of it may be only this many times its size.
+_MOST_GROWTH, _TABLE_BYTES = 16, 32
+
+
+class Allowance:
+    def __init__(self, data: bytes) -> None:
+        self._left = _MOST_GROWTH * len(data) + 2**20
+
+    def spend(self, nbytes: int) -> None:
+        self._left -= nbytes
+        if self._left < 0:
+            raise UnsupportedError(f"the file uses its parts so often that it grows over {_MOST_GROWTH} times")
+
+
 class Table:
     """Whatever lies outside the file raises one of DAMAGE."""
 
-    def __init__(self, data: bytes, pointer_at: int = 0) -> None:
-        self._data = data
+    def __init__(self, data: bytes, allowance: Allowance, pointer_at: int = 0) -> None:
+        self._data, self._allowance = data, allowance
+        allowance.spend(_TABLE_BYTES)
         self._table = flatbuffers.table.Table(data, 0)
         self._table.Pos = self._table.Indirect(pointer_at)
 
@@ -37,10 +53,13 @@ class Table:
 
     def table(self, slot: int) -> "Table | None":
         at = self._field(slot)
-        return None if at is None else Table(self._data, at)
+        return None if at is None else Table(self._data, self._allowance, at)
 
     def tables(self, slot: int) -> list["Table"]:
-        return [Table(self._data, at) for at in self._pointers(slot)]
+        return [Table(self._data, self._allowance, at) for at in self._pointers(slot)]
+
+    def count(self, slot: int) -> int:
+        return len(self._pointers(slot))
 
     def _field(self, slot: int) -> int | None:
         if self._table.Get(flatbuffers.number_types.SOffsetTFlags, self._table.Pos) > self._table.Pos:
@@ -55,6 +74,7 @@ class Table:
         count = self._table.Get(UOffsetTFlags, at)
         if at + 4 + count * item_size > len(self._data):
             raise ValueError("a list runs past the end of the file")
+        self._allowance.spend(count * item_size)
         return at + 4, count
 
     def _string_at(self, pointer_at: int | None) -> str:

@@ -1,7 +1,7 @@
 """A Graph to a TOSA 1.0 flatbuffer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 import flatbuffers
@@ -45,10 +45,15 @@ def write_tosa(graph: Graph, file: BinaryIO) -> None:
         file.write(raw.data)
 
 
-def _with_subgraphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for operator in graph.all_operators():
-        yield from operator.subgraphs.values()
+def _with_subgraphs(graph: Graph) -> list[Graph]:
+    """Each once, however often it is used."""
+    found, seen = [graph], {graph}
+    for part in found:
+        for inner in (inner for operator in part.operators for inner in operator.subgraphs.values()):
+            if inner not in seen:
+                seen.add(inner)
+                found.append(inner)
+    return found
 
 
 class _Writer:
@@ -56,7 +61,7 @@ class _Writer:
         self._main, self._values_at = graph, values_at
         self._builder = flatbuffers.Builder()
         self.trailing_values: list[tuple[int, Array]] = []
-        parts = dict.fromkeys(_with_subgraphs(graph))
+        parts = _with_subgraphs(graph)
         self._block_names = {part: f"block_{number}" if number else "main" for number, part in enumerate(parts)}
         taken = {name for part in parts for name in part.tensors}
         self._variable_tensors: dict[str, str] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import count
 
-from vkaccel.errors import UnsupportedError
+from vkaccel.errors import InvalidGraphError, UnsupportedError
 from vkaccel.formats.onnx.operators.registry import Call, translates
 from vkaccel.formats.onnx.protos import Body
 from vkaccel.formats.onnx.values import Value, current_draft, integer, stack
@@ -16,9 +16,14 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body, call: Call) -
     if condition.origins is not None and all(spec.size == 1 and spec.dtype.kind in "biu" for spec in condition.origins):
         return call.inline(then_branch if integer(condition) else else_branch, [])
     draft, graphs = current_draft.get(), {}
-    for name, body in (("then_graph", then_branch), ("else_graph", else_branch)):
-        with draft.subgraph() as finish:
-            graphs[name] = finish([value.spec() for value in call.inline(body, [])])
+    try:
+        for name, body in (("then_graph", then_branch), ("else_graph", else_branch)):
+            with draft.subgraph() as finish:
+                graphs[name] = finish([value.spec() for value in call.inline(body, [])])
+    except InvalidGraphError:  # perhaps in the branch that these inputs do not take
+        if condition.origins is None:
+            raise
+        return call.inline(then_branch if integer(condition) else else_branch, [])
     taken, other = ([spec[1:] for spec in graph.outputs] for graph in graphs.values())
     if taken != other or not all(spec.size for spec in graphs["then_graph"].outputs):
         return call.inline(then_branch if integer(condition) else else_branch, [])

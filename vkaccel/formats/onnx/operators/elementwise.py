@@ -201,13 +201,18 @@ def power(x: Value, y: Value) -> Value:
     if (exponent := y.number()) in (1, 2, 3, 4):
         result = reduce(operator.mul, [widened(x)] * int(exponent or 0)).cast(x.dtype)
         return result.expand(y.shape)
-    if x.is_float:
-        return elementwise("POW", widened(x), y.cast(widened(x).dtype)).cast(x.dtype)
-    if not y.is_float:
+    if exponent == 0.5:
+        return (widened(x) if x.is_float else x.cast(FP32)).apply("SQRT").cast(x.dtype).expand(y.shape)
+    if not x.is_float and not y.is_float:
         return _whole_power(x, y)
-    # FP32's power is a little off, which matters where the true one is whole.
-    inexact = elementwise("POW", x.cast(FP32), y.cast(FP32)).cast(x.dtype)
-    return y.equals(y.apply("FLOOR")).where(_whole_power(x, y.cast(INT32)), inexact)
+    base = widened(x) if x.is_float else x.cast(FP32)
+    inexact = elementwise("POW", base, y.cast(base.dtype)).cast(x.dtype)
+    if inexact.known is not None or (exponent is not None and not exponent.is_integer()):
+        return inexact
+    # The device's power is a little off, which matters where the true one is whole.
+    real = y.cast(FP32)
+    whole = real.equals(real.apply("FLOOR")) & base.equals(base.apply("FLOOR")) & (real >= 0) & (real < 64)
+    return whole.where(_whole_power(widened(x), y.cast(INT32)).cast(x.dtype), inexact)
 
 
 def _whole_power(x: Value, y: Value) -> Value:

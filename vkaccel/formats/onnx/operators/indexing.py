@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
+from vkaccel.formats.onnx import host
 from vkaccel.formats.onnx.operators.registry import chosen, translates, widened
 from vkaccel.formats.onnx.values import Value, emit, extremes, full, integer, positions, without
 from vkaccel.graph.dtypes import BOOL, INT32, INT64
@@ -90,7 +91,7 @@ def _put(rows: Value, offsets: Value, updates: Value, reduction: str) -> Value:
     if not updates.size:
         return rows
     if reduction == "none":
-        return emit("PUT", [rows.reshape(1, *rows.shape), offsets, updates], (1, *rows.shape), rows.dtype)
+        return emit("PUT", [rows.reshape(1, *rows.shape), offsets, updates], (1, *rows.shape), rows.dtype, host.put)
     least, most = extremes(rows.dtype)
     ways = {"add": ("SUM", 0), "mean": ("SUM", 0), "mul": ("PRODUCT", 1), "max": ("MAX", least), "min": ("MIN", most)}
     kind, neutral = chosen(ways, "reduction", reduction)

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.registry import translates, widened
 from vkaccel.formats.onnx.values import Value, emit, full
 from vkaccel.graph.dtypes import FP32, INT32, DType
+
+_MOST_TERMS = 2**27
 
 
 def multiplied(a: Value, b: Value, dtype: DType, zero_points: Sequence[int] = (0, 0)) -> Value:
@@ -25,6 +28,8 @@ def multiplied(a: Value, b: Value, dtype: DType, zero_points: Sequence[int] = (0
     else:
         a, b = (x.expand((*batch, 1, 1)).reshape(-1, *x.shape[-2:]) for x in (a, b))
     if not a.is_float and a.dtype.itemsize >= 4:  # the matrix kernels multiply small integers only
+        if a.size * b.shape[2] > _MOST_TERMS:
+            raise UnsupportedError(f"a product of {a.dtype} can have {_MOST_TERMS:,} terms at most; use floats or int8")
         return (a.reshape(*a.shape, 1) * b.reshape(-1, 1, *b.shape[1:])).reduce("SUM", [2]).reshape(*shape)
     settings = [np.array([zero], x.dtype) for zero, x in zip(zero_points, (a, b), strict=True)]
     return emit("MATMUL", [a, b], (*a.shape[:2], b.shape[2]), dtype, settings=settings).reshape(*shape)

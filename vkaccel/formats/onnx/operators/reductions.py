@@ -39,7 +39,7 @@ _TOTALS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "LogSum": lambda x, axes: _real(x).reduce("SUM", axes).apply("LOG"),
     "LogSumExp": _log_sum_exp,
     "Max": lambda x, axes: x.reduce("MAX", axes),
-    "Mean": lambda x, axes: mean(widened(x), axes),
+    "Mean": lambda x, axes: mean(widened(x) if x.is_float or x.dtype.itemsize == 8 else x.cast(INT64), axes),
     "Min": lambda x, axes: x.reduce("MIN", axes),
     "Prod": lambda x, axes: x.reduce("PRODUCT", axes),
     "Sum": lambda x, axes: x.reduce("SUM", axes),

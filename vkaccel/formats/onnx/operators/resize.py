@@ -9,7 +9,7 @@ import numpy as np
 
 from vkaccel.formats.onnx.operators.indexing import take
 from vkaccel.formats.onnx.operators.registry import chosen, translates
-from vkaccel.formats.onnx.values import Value, integers, positions
+from vkaccel.formats.onnx.values import Value, extremes, integers, positions
 from vkaccel.graph.dtypes import FP32, INT32, Array
 
 _NEAREST: dict[str, Callable[[Array], Array]] = {
@@ -65,6 +65,8 @@ def resize(
         if crops:
             inside = Value.of((places >= 0) & (places <= size - 1)).along(axis, x.rank)
             result = inside.where(result, extrapolation_value)
+    if radius and not x.is_float:
+        result = result.apply("ROUND").maximum(extremes(x.dtype)[0]).minimum(extremes(x.dtype)[1])
     return result.cast(x.dtype)
 
 
@@ -90,7 +92,13 @@ def _targets(given: Sequence[int], scales: Value | None, sizes: Value | None, po
 def _places(mode: str, size: int, count: int, length: float, region: Sequence[float]) -> Array:
     """Where each result lies in the input."""
     steps, (start, end) = positions(count).needed().astype(float), region
-    centres = (steps + 0.5) * size / (length or 1)
+
+    def shrunk(places: Array) -> Array:
+        """A scale is an FP32, and so is the quotient: 4 / 0.8 must be 5, and not a little less."""
+        exact = places * size / (length or 1)
+        return exact if isinstance(length, int) else exact.astype(np.float32).astype(float)
+
+    centres = shrunk(steps + 0.5)
     across = steps * (size - 1) / (count - 1) if count > 1 else 0 * steps
     ways = {
         "half_pixel": centres - 0.5,
@@ -98,7 +106,7 @@ def _places(mode: str, size: int, count: int, length: float, region: Sequence[fl
         "pytorch_half_pixel": centres - 0.5 if count > 1 else 0 * steps,
         "tf_half_pixel_for_nn": centres,
         "align_corners": across,
-        "asymmetric": steps * size / (length or 1),
+        "asymmetric": shrunk(steps),
         "tf_crop_and_resize": (start if count > 1 else (start + end) / 2) * (size - 1) + across * (end - start),
     }
     return np.asarray(chosen(ways, "coordinate_transformation_mode", mode))
@@ -107,6 +115,7 @@ def _places(mode: str, size: int, count: int, length: float, region: Sequence[fl
 def _filter(places: Array, radius: int, stretch: float, a: float) -> tuple[Array, Array]:
     """The neighbours of each place, and their weights: [taps, places]."""
     reach = math.ceil(radius * stretch)
+    positions(2 * reach * len(places))  # which refuses an absurd size
     neighbours = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
     d = np.abs(neighbours - places) / stretch
     if radius == 1:

@@ -1,0 +1,73 @@
+"""What a Program was loaded from, so that it can be pickled, kept without a copy of the weights in memory."""
+
+import os
+import pickle
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import vkaccel
+from vkaccel.errors import InputError, UnsupportedError
+from vkaccel.formats import Model, read_model
+from vkaccel.graph.arrays import as_array
+
+if TYPE_CHECKING:
+    from vkaccel.runtime.program import Program
+
+# What came from memory goes to a nameless temporary file once it is larger than this.
+_MOST_KEPT_BYTES = 2**20
+
+
+def file_stamp(model: Model) -> tuple[int, int] | None:
+    """It changes when the file does."""
+    if isinstance(model, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            status = Path(model).stat()
+            return status.st_size, status.st_mtime_ns
+    return None
+
+
+class Recipe:
+    def __init__(
+        self, model: Model, stamp: object, constants: Mapping[str, Any] | None, strict: bool, optimize: bool
+    ) -> None:
+        self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+        self._stamp, self._options, self._lock = stamp, (strict, optimize), threading.Lock()
+        self._spool, self._failure = tempfile.SpooledTemporaryFile(_MOST_KEPT_BYTES), ""  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        arrays = {name: as_array(value, name) for name, value in (constants or {}).items()}
+        kept = None if self._path else bytes(model) if isinstance(model, memoryview) else model
+        try:
+            pickle.dump((kept, arrays), self._spool, pickle.HIGHEST_PROTOCOL)
+            self._spool.flush()
+        except OSError as error:  # it must not fail a load, since few Programs are ever pickled
+            self._failure = f"its model could not be kept in a temporary file ({error.strerror})"
+            with suppress(OSError):
+                self._spool.close()
+
+    def reduced(self) -> tuple[Any, ...]:
+        if self._path and file_stamp(self._path) != self._stamp:
+            raise InputError(f"the Program cannot be pickled: {str(self._path)!r} has changed or gone; load it again")
+        if self._failure:
+            raise InputError(f"the Program cannot be pickled: {self._failure}")
+        with self._lock:
+            self._spool.seek(0)
+            model, constants = pickle.load(self._spool)
+        return _reopened, (
+            vkaccel.__version__,
+            read_model(self._path) if self._path else model,
+            constants,
+            *self._options,
+        )
+
+
+def _reopened(version: str, model: Model, constants: Mapping[str, Any], strict: bool, optimize: bool) -> "Program":
+    if version != vkaccel.__version__:
+        raise UnsupportedError(
+            f"the Program was pickled by vkaccel {version}; use one version, or load its model again"
+        )
+    return vkaccel.load(model, constants=constants, strict=strict, optimize=optimize)
