@@ -12,7 +12,7 @@ from tests.support import identity_graph, normal, shared
 from vkaccel import InputError, InvalidGraphError, UnsupportedError
 from vkaccel.formats import read_model
 from vkaccel.formats.tosa import schema, writer
-from vkaccel.formats.tosa.table import Table
+from vkaccel.formats.tosa.table import Allowance, Table
 from vkaccel.graph import dtypes
 from vkaccel.passes import prepare
 
@@ -34,12 +34,12 @@ def patched(data, table, slot, number):
 
 
 def with_version(data, major, minor):
-    version = Table(data).table(schema.GraphField.version)
+    version = Table(data, Allowance(data)).table(schema.GraphField.version)
     return patched(patched(data, version, schema.VersionField.major, major), version, schema.VersionField.minor, minor)
 
 
 def main_block(data):
-    return Table(data).tables(schema.GraphField.regions)[0].tables(schema.RegionField.blocks)[0]
+    return Table(data, Allowance(data)).tables(schema.GraphField.regions)[0].tables(schema.RegionField.blocks)[0]
 
 
 @pytest.mark.parametrize("inline_bytes", [writer.MAX_INLINE_BYTES, 0], ids=["inline", "after"])

@@ -55,8 +55,10 @@ def guided(kind, seconds):
 
     with atheris.instrument_imports(include=["vkaccel"]):
         from tests.fuzz import targets
+
+        files = targets.seeds(kind)  # which imports what vkaccel imports only when it needs it
     with tempfile.TemporaryDirectory() as corpus:
-        for number, data in enumerate(targets.seeds(kind)):
+        for number, data in enumerate(files):
             Path(corpus, str(number)).write_bytes(data)
         # Counting coverage slows Python about four times.
         options = [f"-max_total_time={seconds}", f"-timeout={4 * SECONDS}", f"-rss_limit_mb={BYTES >> 20}"]

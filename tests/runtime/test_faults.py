@@ -20,6 +20,9 @@ from vkaccel.native.api import vk
 X = np.arange(5000, dtype=np.float32)
 # What a device keeps for reuse until it is closed.
 SPARES = {"Buffer", "DeviceMemory", "Fence", "Semaphore"}
+# An allocation is tried again at its exact size, the cache is disposable, and a device that is closing has no caller.
+ABSORBED = {"vkCreateBuffer", "vkAllocateMemory", "vkBindBufferMemory", "vkMapMemory", "vkGetPipelineCacheData"}
+ABSORBED |= {"vkQueueWaitIdle"}
 
 
 def fallible():
@@ -27,7 +30,7 @@ def fallible():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "vkaccel" / "native").glob("*.py"))
     kinds = re.findall(r'context\.create\(\s*\w+,\s*"(\w+)"', source)
     names = {*re.findall(r"vk\.(vk\w+)", source), *(f"vkCreate{kind}" for kind in kinds)} - {"vkName"}
-    return {name for name in names if vk.ffi.typeof(getattr(vk, name)).result.cname == "VkResult"}
+    return {name for name in names if vk.ffi.typeof(getattr(vk, name)).result is vk.ffi.typeof("VkResult")}
 
 
 @pytest.fixture
@@ -85,8 +88,9 @@ def test_every_call_can_fail(open_device, result):
         use(device)
     # The instance is made once for the process, and the last is called only after another has failed.
     once = {"vkCreateInstance", "vkEnumerateInstanceExtensionProperties", "vkDeviceWaitIdle"}
-    assert fallible() - totals.keys() <= once | {"vkCreateBufferView"} * (device.info.kind != "cpu")
+    assert fallible() - totals.keys() <= once | (set() if device.info.kind == "cpu" else {"vkCreateBufferView"})
 
+    assert len(totals) > 20
     for name, total in totals.items():
         for nth in sorted({1, min(2, total), (total + 1) // 2, total} | set(range(1, 12) if "Submit" in name else ())):
             device = error = None
@@ -95,6 +99,8 @@ def test_every_call_can_fail(open_device, result):
                     use(device := open_device())
             except vkaccel.DeviceError as raised:
                 error = type(raised)
+            # How often a fence is asked depends on timing, so a later call may never come.
+            assert error or name in ABSORBED or ("Fence" in name and nth > 1), f"call {nth} of {name} failed unnoticed"
             if device is None:
                 continue
             counts = device._open_state().context.live_objects
