@@ -331,9 +331,13 @@ def full(shape: Sequence[int], fill: float, dtype: DType) -> Value:
     return Value.of(fill, dtype).expand(shape)
 
 
+def check_table(entries: int) -> None:
+    if entries > MAX_POSITIONS:
+        raise UnsupportedError(f"it needs a table of {entries:,} positions, and the limit is {MAX_POSITIONS:,}")
+
+
 def positions(count: int, dtype: DType = INT64) -> Value:
-    if count > MAX_POSITIONS:
-        raise UnsupportedError(f"it counts {count:,} positions, and the limit is {MAX_POSITIONS:,}")
+    check_table(count)
     return Value.of(np.arange(count, dtype=dtype))
 
 

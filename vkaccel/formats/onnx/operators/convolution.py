@@ -40,6 +40,8 @@ def convolved(
     if taken == 1 and group > 1 and len(geometry) == 2:
         kernel = kernel.reshape(group, -1, *kernel.shape[1:3]).transpose((2, 3, 0, 1))
         return from_image(one("DEPTHWISE_CONV2D", features, image, kernel, bias), x.rank)
+    if group > 4096:
+        raise UnsupportedError(f"it has {group:,} groups, and can have 4,096 at most unless it is depthwise")
     each, parts = features // group, []
     for number in range(group):
         own, channels = range(number * each, (number + 1) * each), range(number * taken, (number + 1) * taken)

@@ -11,7 +11,7 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.indexing import take
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, chosen, translates
 from vkaccel.formats.onnx.protos import dtype_of
-from vkaccel.formats.onnx.values import Value, concat, full, integer, integers, positions
+from vkaccel.formats.onnx.values import Value, check_table, concat, full, integer, integers, positions
 from vkaccel.graph.dtypes import BOOL, FP32, INT32, INT64, Array
 
 Integers: TypeAlias = Value | Sequence[int]
@@ -143,7 +143,7 @@ def pad(
     if chosen({"constant": False, "edge": True, "reflect": True, "wrap": True}, "mode", mode):
         x = x.pad([(min(before, 0), min(after, 0)) for before, after in widths])
         for axis, (before, after) in enumerate(widths):
-            positions(x.shape[axis] + before + after)  # which refuses an absurd size
+            check_table(x.shape[axis] + before + after)
             places = np.pad(positions(x.shape[axis], INT32).needed(), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
             x = take(x, Value.of(places), axis)
         return x

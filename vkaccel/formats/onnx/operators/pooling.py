@@ -12,7 +12,7 @@ from vkaccel.formats.onnx.operators.normalization import norm
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, in_fp32, translates, widened
 from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
-from vkaccel.formats.onnx.values import Value, emit, extremes, positions
+from vkaccel.formats.onnx.values import Value, check_table, emit, extremes, positions
 from vkaccel.graph.dtypes import INT32, INT64, Array
 
 TRANSLATORS |= {
@@ -54,6 +54,7 @@ def _patches(x: Value, geometry: Sequence[Window], fill: float) -> Value:
 
 
 def _counts(geometry: Sequence[Window], with_pads: bool) -> Array:
+    check_table(math.prod(window.outputs for window in geometry))
     bounds = ((-w.before * with_pads, w.size + w.after * with_pads) for w in geometry)
     inside = (((low <= p) & (p < high)).sum(1) for p, (low, high) in zip(map(_places, geometry), bounds, strict=True))
     return np.asarray(reduce(np.multiply.outer, inside), np.float32)

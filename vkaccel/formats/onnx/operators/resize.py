@@ -9,7 +9,7 @@ import numpy as np
 
 from vkaccel.formats.onnx.operators.indexing import take
 from vkaccel.formats.onnx.operators.registry import chosen, translates
-from vkaccel.formats.onnx.values import Value, extremes, integers, positions
+from vkaccel.formats.onnx.values import Value, check_table, extremes, integers, positions
 from vkaccel.graph.dtypes import FP32, INT32, Array
 
 _NEAREST: dict[str, Callable[[Array], Array]] = {
@@ -44,6 +44,7 @@ def resize(
     )
     regions = roi.needed().astype(float).reshape(2, -1).T.tolist() if crops and roi else [(0, 1)] * len(axes)
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    check_table(8 * max((count for count, _ in targets), default=0))
     result = x.cast(FP32) if radius else x
     for axis, region, (count, length) in zip(axes, regions, targets, strict=True):
         size = x.shape[axis]
@@ -54,12 +55,7 @@ def resize(
             stretch = max(size / length, 1) if antialias else 1
             neighbours, weights = _filter(places, radius, stretch, cubic_coeff_a)
             weights = weights * ((neighbours >= 0) & (neighbours < size)) if exclude_outside else weights
-            weights = (weights / weights.sum(0)).astype(FP32)
-            terms = (
-                _sampled(result, each, axis) * Value.of(weight).along(axis, x.rank)
-                for each, weight in zip(neighbours, weights, strict=True)
-            )
-            result = reduce(operator.add, terms)
+            result = _weighted(result, neighbours, (weights / weights.sum(0)).astype(FP32), axis)
         else:
             result = _sampled(result, chosen(_NEAREST, "nearest_mode", nearest_mode)(places), axis)
         if crops:
@@ -72,6 +68,14 @@ def resize(
 
 def _sampled(x: Value, places: Array, axis: int) -> Value:
     return take(x, Value.of(places.clip(0, x.shape[axis] - 1).astype(INT32)), axis)
+
+
+def _weighted(x: Value, neighbours: Array, weights: Array, axis: int) -> Value:
+    if len(weights) > 4:
+        terms = _sampled(x, neighbours, axis) * Value.of(weights).reshape(*weights.shape, *[1] * (x.rank - 1 - axis))
+        return terms.reduce("SUM", [axis], keep=False)
+    pairs = zip(neighbours, weights, strict=True)  # these few fuse into one pass
+    return reduce(operator.add, (_sampled(x, each, axis) * Value.of(w).along(axis, x.rank) for each, w in pairs))
 
 
 def _targets(given: Sequence[int], scales: Value | None, sizes: Value | None, policy: str) -> list[tuple[int, float]]:
@@ -115,7 +119,7 @@ def _places(mode: str, size: int, count: int, length: float, region: Sequence[fl
 def _filter(places: Array, radius: int, stretch: float, a: float) -> tuple[Array, Array]:
     """The neighbours of each place, and their weights: [taps, places]."""
     reach = math.ceil(radius * stretch)
-    positions(2 * reach * len(places))  # which refuses an absurd size
+    check_table(2 * reach * max(len(places), 1))
     neighbours = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
     d = np.abs(neighbours - places) / stretch
     if radius == 1:
