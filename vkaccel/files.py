@@ -1,4 +1,4 @@
-"""Writes files so that a failure leaves what was there before."""
+"""Files: writing one so that a failure leaves what was there before, and telling that one has changed."""
 
 import os
 import uuid
@@ -31,3 +31,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 draft.unlink()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {os.fspath(path)!r}: {getattr(error, 'strerror', error)}") from error
+
+
+def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """It changes when the file does."""
+    with suppress(OSError, ValueError):
+        status = Path(path).stat()
+        return status.st_size, status.st_mtime_ns
+    return None

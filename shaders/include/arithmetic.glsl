@@ -68,6 +68,7 @@ const uint OP_WIDE_SHIFT_LEFT = 61;
 const uint OP_WIDE_SHIFT_RIGHT = 62;
 const uint OP_WIDE_TO_FLOAT = 63;
 const uint OP_WIDE_TO_FLOAT_UNSIGNED = 64;
+const uint OP_LOG1P = 65;
 
 // `a` where it wins or is the NaN that is wanted, else `b`. A comparison with a NaN is false.
 Quad float_extreme(Quad a, Quad b, bvec4 a_wins, bool propagate) {
@@ -184,6 +185,7 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     CASE(OP_RSQRT, quad(inversesqrt(x)))
     CASE(OP_EXP, quad(exponential(x)))
     CASE(OP_LOG, quad(logarithm(x)))
+    CASE(OP_LOG1P, quad(logarithm_past_one(x)))
     CASE(OP_POW, quad(power(x, y)))
     CASE(OP_SIN, quad(BITS(turned_sine(x, 0)) ^ a.low & SIGN))
     CASE(OP_COS, quad(turned_sine(x, 1)))

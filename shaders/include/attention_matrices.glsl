@@ -80,7 +80,7 @@ void add_values(uint tile, uint end) {
     const float RAISE = 16384;
     UNROLLED(row, ROWS) {
         vec4 raised = weights[row] * RAISE;
-        uvec2 high = packed_halves(BITS(raised));
+        uvec2 high = packed_halves(rounded_to_even(BITS(raised), 13) << 13);  // packing may only truncate
         uvec2 low = packed_halves(BITS(raised - vec4(unpackHalf2x16(high.x), unpackHalf2x16(high.y))));
         UNROLLED(part, PARTS) UNROLLED(w, 2) exchange[exchange_row(row) + part * TILE / 2 + 2 * OWN_LANE + w] = (part == 0 ? high : low)[w];
     }

@@ -42,6 +42,12 @@ vec4 logarithm(vec4 x) {
     return mix(result, F(special), greaterThanEqual(bits - 1, uvec4(INFINITE - 1)));
 }
 
+// log(1 + x). The quotient makes up for the rounding of the sum.
+vec4 logarithm_past_one(vec4 x) {
+    precise vec4 sum = 1.0 + x, added = sum - 1.0;
+    return mix(logarithm(sum) * mix(x / added, vec4(1), equal(x, added)), x, equal(sum, vec4(1)));
+}
+
 // TOSA leaves a negative base undefined, but exporters square with POW, so whole exponents work as they do in C.
 vec4 power(vec4 x, vec4 y) {
     vec4 magnitude = exponential(y * logarithm(abs(x)));

@@ -52,13 +52,13 @@ def test_bench(cli, selector, options):
     assert "Median" in cli("bench", "m.tosa", "--seconds", "0", *options)[1]
 
 
-@pytest.mark.parametrize("options", [["in.npz"], ["a=in.npz", "b=alone.npz"]])
+@pytest.mark.parametrize("options", [["in.npz"], ["a=in.npz", "b=alone.npz"], ["in order.npz"]])
 def test_run_takes_npz_files(cli, selector, options):
-    np.savez_compressed("in.npz", a=A, b=B)
+    np.savez_compressed("in.npz", a=A, b=B, notes={"unused": None})
+    np.savez("in order.npz", A, B)
     np.savez("alone.npz", B)
-    assert cli("run", "m.tosa", *(f"--input={option}" for option in options), "--output", "o.npz")[0] == 0
-    with np.load("o.npz") as saved:
-        np.testing.assert_allclose(saved["y"], A @ B, atol=1e-5)
+    assert cli("run", "m.tosa", *(f"--input={option}" for option in options), "--output", "o.npy")[0] == 0
+    np.testing.assert_allclose(np.load("o.npy"), A @ B, atol=1e-5)
 
 
 def test_selftest_fails_when_a_kernel_writes_nothing(cli, selector, monkeypatch):
@@ -101,6 +101,7 @@ def test_names_stay_text(cli, selector):
         (["run", "m.tosa", "--input", "a=b.npy", "--input", "b=b.npy"], "pass shape [1, 2, 3]"),
         (["run", "m.tosa", "--input", "a=a.npy", "--input", "b=b.npy", "--output", "none/o.npz"], "cannot write"),
         (["run", "m.tosa", "--input", "pickled.npz"], "Python objects"),
+        (["run", "m.tosa", "--input", "a=a.npy", "--output", "./a.npy"], "would overwrite an input"),
         (["run", "/dev/zero"], "a device, not a file"),
         (["bench", "m.tosa", "--device", "abacus"], "no device matches"),
         (["bench", "m.tosa", "--memory", "tape"], "no 'tape' memory"),

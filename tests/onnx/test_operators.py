@@ -107,7 +107,9 @@ def test_resize(device, seed):
     check(device, *one_node("Resize", [normal(0, 1, 3, 14, 10)], [None, scales], **options))
 
 
-@pytest.mark.parametrize(("length", "k", "largest"), [(5003, 40, 1), (300, 300, 0), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("length", "k", "largest"), [(5003, 40, 1), (20_011, 33, 0), (30_001, 7, 1), (300, 300, 0), (1, 1, 1)]
+)
 def test_top_k_prefers_the_earlier_of_equal_values(device, length, k, largest):
     x = (normal(0, 3, length) * 100).round()
     check(device, *one_node("TopK", [x], [[k]], results=[None, np.int64], largest=largest))

@@ -85,6 +85,18 @@ def test_await_lets_other_tasks_run(own_device, gate):
     assert (first["y"][0], second["y"][0]) == (1, 2)
 
 
+def test_run_async_does_not_block_on_a_ring_that_others_have_filled(own_device, gate):
+    program = vkaccel.load(identity_graph(1), device=own_device)
+
+    async def main():
+        for _ in range(RING_SLOTS):
+            program.submit({"x": [0]})
+        asyncio.get_running_loop().call_later(0.02, gate.set)  # which a blocked loop would never get to
+        return await program.run_async({"x": [7]})
+
+    assert asyncio.run(main())["y"] == 7
+
+
 def test_a_job_keeps_its_buffers_when_all_else_is_closed(own_device, gate):
     a, b = normal(0, 1, 200, 200), normal(1, 1, 200, 200)
     program = vkaccel.load(matmul_graph(1, 200, 200, 200), device=own_device, constants={"b": b})

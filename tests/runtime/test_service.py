@@ -62,13 +62,13 @@ def test_a_pickle_holds_the_model_and_not_its_path(device, tmp_path):
     onnx.save(linear(), tmp_path / "m.onnx", save_as_external_data=True, location="data")
     program, x = vkaccel.load(tmp_path / "m.onnx", device=device), normal(0, 3, 128)
     sent = pickle.dumps(program)
-    for name in ("m.onnx", "data"):
+    for name in ("data", "m.onnx"):
         (tmp_path / name).unlink()
+        with pytest.raises(vkaccel.InputError, match=f"{name}' has changed or gone"):
+            pickle.dumps(program)
     for _ in range(2):
         np.testing.assert_allclose((again := pickle.loads(sent)).run({"x": x})["y"], x @ WEIGHTS, atol=1e-4)
         sent = pickle.dumps(again)
-    with pytest.raises(vkaccel.InputError, match="has changed or gone"):
-        pickle.dumps(program)
 
 
 def test_what_cannot_be_pickled_says_so(device, monkeypatch):

@@ -156,13 +156,13 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
-    output = output and _destination(output, model)
+    output = output and _destination(output, model, inputs, constants)
     source = fixed(model, inputs, constants, None, make_up=False)
     program, _ = _load(source, device, strict)
     results = _runner(program, source.given, memory, timeout)()
     results = {name: np.asarray(values) for name, values in results.items()}
     if output is not None:
-        arrays.write_npz(output, results)
+        arrays.write(output, results)
     summaries = [described(spec) | _summary(results[spec.name]) for spec in program.outputs]
     if as_json:
         print_json({"device": program.device.info.name, "outputs": summaries, "saved_to": output and str(output)})
@@ -187,7 +187,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time a model, from arrays in to arrays out. Inputs that are not given are random."""
-    trace, start = trace and _destination(trace, model), perf_counter()
+    trace, start = trace and _destination(trace, model, inputs, constants), perf_counter()
     source = fixed(model, inputs, constants, dims, make_up=True)
     program, plan = _load(source, device, strict)
     load_seconds, values = perf_counter() - start, source.inputs()
@@ -233,9 +233,11 @@ def tune(
         path = tuning.remember(opened, findings)
     if as_json:
         print_json({"device": opened.info.name, "sites": [finding._asdict() for finding in findings], "saved_to": path})
-    else:
+    elif findings:
         print_findings(findings)
         print_line(f"Saved to {path}")
+    else:
+        print_line("This model has nothing to tune.")
     note_if_no_gpu()
 
 
@@ -274,10 +276,12 @@ def _load(source: Fixed, device: str | None, strict: bool) -> tuple[vkaccel.Prog
         return vkaccel.Program(opened, plan, progress), plan
 
 
-def _destination(path: Path, model: Path) -> Path:
+def _destination(path: Path, model: Path, *options: list[str] | None) -> Path:
     path = arrays.expanded(path)
-    if os.path.realpath(path) == os.path.realpath(model):
-        raise vkaccel.InputError(f"that would overwrite the model, {str(model)!r}; name another file")
+    for source in (model, *arrays.paths_in([option for group in options for option in group or ()])):
+        if os.path.realpath(path) == os.path.realpath(source):
+            role = "the model" if source is model else "an input"
+            raise vkaccel.InputError(f"that would overwrite {role}, {str(source)!r}; name another file")
     return path
 
 

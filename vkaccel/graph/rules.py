@@ -207,7 +207,7 @@ PUBLIC_RULES: dict[str, Rule] = {
 }
 # What ONNX needs besides. Only its importer writes these, and it gives any operator any type that makes sense.
 RULES = PUBLIC_RULES | {
-    **_all("ATAN ROUND SQRT", _unary()),
+    **_all("ATAN LOG1P ROUND SQRT", _unary()),
     **_all("DIV REMAINDER", _binary()),  # integers divide toward zero
     "CONVERT": _unary(),  # a cast as in C
     "BITCAST": Rule("input1:T -> R", [], infer.bitcast),

@@ -27,6 +27,7 @@ class _Patches:
     segment_length: int
     k_grain: int  # the elements in a load
     whole_loads: bool
+    group_stride: int  # each group of channels is one matrix of the batch
 
     @property
     def dtype(self) -> DType:
@@ -41,10 +42,13 @@ class _Patches:
         *taps, within = _enclosing_box(ks, (*(slide.taps for slide in self.slides), self.segment))
         reach = [slide.reach(*spans) for slide, *spans in zip(self.slides, outputs, taps, strict=True)]
         reach[-1] = self.slides[-1].reach(outputs[-1], taps[-1], within)
-        corner = self.image.along(0, images).transposed(())
+        first, last = (number * self.group_stride for number in (matrices[0], matrices[-1]))
+        reach[-1] = range(reach[-1].start, min(reach[-1].stop + last, self.image.shape[-1]))
+        corner = self.image.along(0, images).along(-1, range(first, first + 1)).transposed(())
         x, pitches = self.slides[-1], self.image.strides[1:]
-        steps = [self.k_grain, *self.image.strides[:-1], x.origin, x.stride, x.dilation]
+        steps = [self.k_grain, *self.image.strides[:-1], x.origin, x.stride, x.dilation, self.group_stride]
         parameters = {
+            "lhs_batch_stride": self.group_stride,
             "lhs_row_stride": self.image.strides[0],
             "axes": [
                 slide.parameters(span, range(slide.taps), pitch)
@@ -113,34 +117,40 @@ def _convolve(
     formula: Formula,
 ) -> None:
     features, channels, pixels = target.shape[-1], x.shape[-1], target.size // target.shape[-1]
+    taken = weights.shape[-1]
+    groups = channels // taken
     pointwise = x.shape[:-1] == target.shape[:-1] and all(
         slide[:2] == (1, 1) and slide.origin == 0 for slide in geometry
     )
-    if pointwise and all(view.reshaped((pixels, features)) for view in (target, *views_in(formula))):
+    if pointwise and groups == 1 and all(view.reshaped((pixels, features)) for view in (target, *views_in(formula))):
         a, b = reshaped(planner, x, (1, pixels, channels)), reshaped(planner, weights, (1, features, channels))
         multiply_matrices(planner, a, b.transposed((0, 2, 1)), zeros, target, formula)
         return
 
-    # Without dilation, the taps along x lie side by side, and make one segment.
+    # Without dilation or groups, the taps along x lie side by side, and make one segment.
     *outer, last = geometry
-    joined = last.taps if last.dilation == 1 else 1
+    joined = last.taps if last.dilation == groups == 1 else 1
     along_x = Slide(last.taps // joined, *(channels * count for count in last[1:]))
     if (
         -along_x.origin + along_x.size + (target.shape[-2] * last.stride + last.taps * last.dilation) * channels
         >= 2**32
     ):
         raise UnsupportedError("a padded row of the input has more than 2**31 elements; use less padding")
-    length, segments = joined * channels, weights.size // (features * joined * channels)
-    sizes = Product(1, pixels, features, segments * round_up(length, 4))
+    length, segments = joined * taken, weights.size // (features * joined * taken)
+    sizes = Product(groups, pixels, features // groups, segments * round_up(length, 4))
     tiling = choose_tiling(sizes, planner, Factors((x.dtype, weights.dtype), zeros, length))
     image = with_contiguous_rows(planner, reshaped(planner, x, (*x.shape[:-2], x.shape[-2] * channels)))
-    patches = _Patches(image, [*outer, along_x], length, tiling.load, whole_loads=channels % tiling.load == 0)
+    patches = _Patches(image, [*outer, along_x], length, tiling.load, taken % tiling.load == 0, taken * (groups > 1))
 
     rows = padded(
         planner,
         reshaped(planner, weights, (features, segments, length)),
         [(0, 0), (0, 0), (0, patches.segment - length)],
     )
-    rhs = reshaped(planner, rows, (1, features, segments * patches.segment)).transposed((0, 2, 1))
-    batched = with_views(formula, lambda view: view.with_axis(0))
-    multiply(planner, tiling, patches, panels(planner, rhs, tiling, pays=True), zeros, target.with_axis(0), batched)
+    rhs = reshaped(planner, rows, (groups, sizes.n, segments * patches.segment)).transposed((0, 2, 1))
+
+    def by_group(view: View) -> View:
+        return view.along(-1, range(sizes.n)).with_axis(0, groups, sizes.n * view.strides[-1] * (groups > 1))
+
+    packed = panels(planner, rhs, tiling, pays=True)
+    multiply(planner, tiling, patches, packed, zeros, by_group(target), with_views(formula, by_group))

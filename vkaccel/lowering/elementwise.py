@@ -207,6 +207,7 @@ FORMULAS: dict[str, Rule] = {
         for kind in ("ATAN", "COS", "ERF", "EXP", "LOG", "POW", "RECIPROCAL", "RSQRT", "SIGMOID", "SIN", "SQRT", "TANH")
     },
     **{kind: _exact(kind) for kind in ("CEIL", "CLZ", "FLOOR", "SELECT")},
+    "LOG1P": _rounding("LOG1P"),
     **{f"{group}_{name}": _exact(name) for group in ("BITWISE", "LOGICAL") for name in ("AND", "OR", "XOR")},
     **{kind: _by_type(kind) for kind in ("ADD", "SUB", "DIV", "EQUAL", "REMAINDER")},
     "ABS": _abs,

@@ -1,11 +1,14 @@
 """From a model to a Program."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vkaccel import passes
 from vkaccel.errors import InputError
+from vkaccel.files import file_stamp
 from vkaccel.formats import Model, read_model
 from vkaccel.graph.ir import Graph, NeedsValues
 from vkaccel.lowering import admit, lower
@@ -18,7 +21,7 @@ from vkaccel.passes.fusion import fuse
 from vkaccel.runtime.device import Device, shared_device
 from vkaccel.runtime.flexible import FlexibleProgram
 from vkaccel.runtime.program import Program
-from vkaccel.runtime.recipe import Recipe, file_stamp
+from vkaccel.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
     from vkaccel.formats.onnx.model import OnnxModel
@@ -44,9 +47,13 @@ def load(
     """
     if constants is not None and not isinstance(constants, Mapping):
         raise InputError(f"constants is a dict of input names to arrays, not {type(constants).__name__}")
-    stamp = file_stamp(model)
-    program = _program(read_model(model), constants, strict, optimize, device, progress)
-    program._recipe = Recipe(model, stamp, constants, strict, optimize)
+    paths = [Path(model).absolute()] if isinstance(model, str | os.PathLike) else []
+    stamps: dict[Path, object] = {path: file_stamp(path) for path in paths}
+    source = read_model(model)
+    if paths and not isinstance(source, Graph):
+        stamps |= source.translation.parser.stamps
+    program = _program(source, constants, strict, optimize, device, progress)
+    program._recipe = Recipe(model, stamps, constants, strict, optimize)
     return program
 
 

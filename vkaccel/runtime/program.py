@@ -122,7 +122,13 @@ class Program(Resource[_Loaded]):
         loop_turns = _turns.setdefault(asyncio.get_running_loop(), weakref.WeakValueDictionary())
         async with loop_turns.setdefault(self, asyncio.Semaphore(RING_SLOTS)):
             await asyncio.sleep(0)  # or many tasks whose jobs end at once would hold up the loop together
-            return await self.submit(inputs, out)
+            while True:
+                try:
+                    job = self._submit(inputs, out, -math.inf)
+                except TimeoutError:  # threads, or the jobs of cancelled tasks, have the slots
+                    await asyncio.sleep(0.001)
+                else:
+                    return await job
 
     def _submit(self, inputs: Mapping[str, Any] | None, out: Mapping[str, Tensor] | None, deadline: float) -> Job:
         loaded = self._open_state()

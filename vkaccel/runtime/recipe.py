@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import vkaccel
 from vkaccel.errors import InputError, UnsupportedError
+from vkaccel.files import file_stamp
 from vkaccel.formats import Model, read_model
 from vkaccel.graph.arrays import as_array
 
@@ -22,21 +23,17 @@ if TYPE_CHECKING:
 _MOST_KEPT_BYTES = 2**20
 
 
-def file_stamp(model: Model) -> tuple[int, int] | None:
-    """It changes when the file does."""
-    if isinstance(model, str | os.PathLike):
-        with suppress(OSError, ValueError):
-            status = Path(model).stat()
-            return status.st_size, status.st_mtime_ns
-    return None
-
-
 class Recipe:
     def __init__(
-        self, model: Model, stamp: object, constants: Mapping[str, Any] | None, strict: bool, optimize: bool
+        self,
+        model: Model,
+        stamps: Mapping[Path, object],
+        constants: Mapping[str, Any] | None,
+        strict: bool,
+        optimize: bool,
     ) -> None:
         self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
-        self._stamp, self._options, self._lock = stamp, (strict, optimize), threading.Lock()
+        self._stamps, self._options, self._lock = stamps, (strict, optimize), threading.Lock()
         self._spool, self._failure = tempfile.SpooledTemporaryFile(_MOST_KEPT_BYTES), ""  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         arrays = {name: as_array(value, name) for name, value in (constants or {}).items()}
@@ -50,8 +47,9 @@ class Recipe:
                 self._spool.close()
 
     def reduced(self) -> tuple[Any, ...]:
-        if self._path and file_stamp(self._path) != self._stamp:
-            raise InputError(f"the Program cannot be pickled: {str(self._path)!r} has changed or gone; load it again")
+        for path, stamp in self._stamps.items():
+            if file_stamp(path) != stamp:
+                raise InputError(f"the Program cannot be pickled: {str(path)!r} has changed or gone; load it again")
         if self._failure:
             raise InputError(f"the Program cannot be pickled: {self._failure}")
         with self._lock:

@@ -14,6 +14,7 @@ import onnx
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
 from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
+from vkaccel.files import file_stamp
 from vkaccel.graph.dtypes import Array, DType
 
 Schema: TypeAlias = Any  # an OpSchema, whose type stubs lack its functions
@@ -106,6 +107,7 @@ class Parser:
     opsets: Mapping[str, int]
     path: Path | None = None  # of the model's file
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # within a function: its attributes
+    stamps: dict[Path, object] = field(default_factory=dict)  # of the files of external data that it has read
 
     def graph(self, proto: onnx.GraphProto) -> Body:
         if proto.sparse_initializer:
@@ -207,6 +209,7 @@ class Parser:
         if not file.is_file():
             raise InputError(f"the model keeps its weights in {location!r}, which is not beside it; fetch that too")
         try:
+            self.stamps[file] = file_stamp(file)
             room = file.stat().st_size - offset
             length = int(entries.get("length", min(most_bytes, room)))
             if offset < 0 or not 0 <= length <= room:

@@ -7,7 +7,7 @@ import numpy as np
 from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.registry import translates
 from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
-from vkaccel.formats.onnx.values import Value, concat, emit, full
+from vkaccel.formats.onnx.values import Value, emit, full
 from vkaccel.graph.dtypes import DType
 
 
@@ -34,20 +34,11 @@ def convolved(
     settings = [np.array([zero], own.dtype) for zero, own in zip(zero_points, (x, weights), strict=True)]
     attributes = {"dilation": tuple(window.dilation for window in geometry), **sliding(geometry)}
 
-    def one(kind: str, count: int, *operands: Value) -> Value:
-        return emit(kind, operands, (*shape, count), dtype, None, settings=settings, **attributes)
-
+    kind = f"CONV{len(geometry)}D"  # lowering tells the groups from the weights' channels
     if taken == 1 and group > 1 and len(geometry) == 2:
-        kernel = kernel.reshape(group, -1, *kernel.shape[1:3]).transpose((2, 3, 0, 1))
-        return from_image(one("DEPTHWISE_CONV2D", features, image, kernel, bias), x.rank)
-    if group > 4096:
-        raise UnsupportedError(f"it has {group:,} groups, and can have 4,096 at most unless it is depthwise")
-    each, parts = features // group, []
-    for number in range(group):
-        own, channels = range(number * each, (number + 1) * each), range(number * taken, (number + 1) * taken)
-        operands = image.part(-1, channels), kernel.part(0, own), bias.part(0, own) if bias.size > 1 else bias
-        parts.append(one(f"CONV{len(geometry)}D", each, *operands))
-    return from_image(concat(parts, -1), x.rank)
+        kind, kernel = "DEPTHWISE_CONV2D", kernel.reshape(group, -1, *kernel.shape[1:3]).transpose((2, 3, 0, 1))
+    result = emit(kind, [image, kernel, bias], (*shape, features), dtype, None, settings=settings, **attributes)
+    return from_image(result, x.rank)
 
 
 @translates("Conv")

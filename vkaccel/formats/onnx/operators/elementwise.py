@@ -54,9 +54,7 @@ for _kinds, _function in {
 
 
 def _log1p(x: Value) -> Value:
-    """The quotient makes up for the rounding of 1 + x."""
-    u = 1 + x
-    return u.equals(1).where(x, u.equals(math.inf).where(x, u.apply("LOG") * (x / (u - 1))))
+    return x.apply("LOG1P")
 
 
 @translates("Log")

@@ -9,7 +9,7 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx import host
 from vkaccel.formats.onnx.operators.registry import chosen, translates, widened
 from vkaccel.formats.onnx.values import Value, emit, extremes, full, integer, positions, without
-from vkaccel.graph.dtypes import BOOL, INT32, INT64
+from vkaccel.graph.dtypes import BOOL, INT32, INT64, UINT64
 
 # A scatter that combines its updates compares each with each place that it could go to.
 _MOST_COMPARISONS = 2**27
@@ -38,8 +38,9 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if indices.known is not None and indices.size:
         listed = indices.known.reshape(-1) % x.shape[axis]
-        if (np.diff(listed) == 1).all():
-            return x.part(axis, range(int(listed[0]), int(listed[-1]) + 1)).reshape(*shape)
+        for step in (1, -1):
+            if (np.diff(listed) == step).all():
+                return x.part(axis, range(int(listed[0]), int(listed[-1]) + step, step)).reshape(*shape)
     if x.order is not None and indices.rank == 1:
         return take(x.lying()[0], indices, x.order[axis]).transpose(x.order)
     outer = math.prod(x.shape[:axis])
@@ -156,5 +157,24 @@ def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted:
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, but must be from 0 to {x.shape[axis]}")
     rows, shape = _as_rows(x, axis), (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    found = emit("TOPK", [rows.reshape(*rows.shape[:2])], (rows.shape[0], count), INT32, k=count, largest=bool(largest))
+    found = _best(rows.reshape(*rows.shape[:2]), count, bool(largest))
     return [_from_rows(each, shape, axis) for each in (take_rows(rows, found), found.cast(INT64))]
+
+
+def _best(x: Value, k: int, largest: bool) -> Value:
+    """The positions in each row. The best k lie in the k chunks whose own best are best, so only those are sorted."""
+
+    def ranked(terms: Value, largest: bool) -> Value:
+        return emit("TOPK", [terms], (rows, k), INT32, k=k, largest=largest)
+
+    (rows, length), width = x.shape, 1 << (x.shape[1] // max(k, 1)).bit_length() // 2
+    if width < 8 or x.size < 2**14 or not k or x.dtype == UINT64:
+        return ranked(x, largest)
+    # NaN counts as the largest of all. Padding loses every tie, since it comes last.
+    worst = extremes(x.dtype)[0] if largest else math.nan if x.is_float else extremes(x.dtype)[1]
+    chunks = x.pad([(0, 0), (0, -length % width)], worst).reshape(rows, -1, width)
+    kind, nan_mode = ("REDUCE_MAX", "PROPAGATE") if largest else ("REDUCE_MIN", "IGNORE")
+    picked = ranked(emit(kind, [chunks], (*chunks.shape[:2], 1), x.dtype, axis=2, nan_mode=nan_mode).at(2, 0), largest)
+    in_order = take_along(picked, ranked(picked, False), 1)
+    found = ranked(take_rows(chunks, in_order).reshape(rows, k * width), largest)
+    return take_along(in_order, found / width, 1) * width + (found & width - 1)

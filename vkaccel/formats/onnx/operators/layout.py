@@ -145,7 +145,9 @@ def pad(
         for axis, (before, after) in enumerate(widths):
             check_table(x.shape[axis] + before + after)
             places = np.pad(positions(x.shape[axis], INT32).needed(), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-            x = take(x, Value.of(places), axis)
+            # A few slices copy faster than a gather of single elements.
+            runs = np.split(places, [max(before, 0), len(places) - max(after, 0)])
+            x = concat([take(x, Value.of(run), axis) for run in runs], axis)
         return x
     if not isinstance(value, Value) or value.known is not None:
         return x.pad(widths, value.needed().item() if isinstance(value, Value) else value or 0)

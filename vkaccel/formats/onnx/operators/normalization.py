@@ -51,7 +51,11 @@ TRANSLATORS |= {
 
 
 def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean, and the reciprocal of the standard deviation."""
+    """Over the last axes. With the mean, and the reciprocal of the standard deviation."""
+    if len(axes) > 1 and x.order is None:  # as one axis, they fuse
+        kept, flat = x.shape[: axes[0]], x.reshape(*x.shape[: axes[0]], math.prod(x.shape[axes[0] :]))
+        y, centre, factor = _standardized(flat, [len(kept)], epsilon)
+        return y.reshape(*x.shape), centre.reshape(*kept, *[1] * len(axes)), factor.reshape(*kept, *[1] * len(axes))
     centre = mean(x := widened(x), axes)
     offsets = x - centre
     factor = (mean(offsets * offsets, axes) + epsilon).apply("RSQRT")
