@@ -9,7 +9,10 @@ cp "$root/examples/demo.py" .
 
 "$root/.venv/bin/python" -m build --outdir dist "$root" >build.log 2>&1 || { cat build.log; exit 1; }
 "$root/.venv/bin/python" -m venv from-wheel
-from-wheel/bin/pip install --quiet "$(echo dist/*.whl)[test]"
+wheel=$(echo dist/*.whl)
+[ "$(wc -c <"$wheel")" -lt 5000000 ] || { echo "The wheel is over 5 MB." >&2; exit 1; }
+"$root/.venv/bin/python" -m zipfile --list "$wheel" | grep -q vkaccel/py.typed
+from-wheel/bin/pip install --quiet "${wheel}[test]"
 from-wheel/bin/python demo.py
 from-wheel/bin/vkaccel selftest
 
@@ -17,6 +20,6 @@ from-wheel/bin/vkaccel selftest
 from-git/bin/pip install --quiet "git+file://$root"
 from-git/bin/python demo.py
 
-# The development environment is held back by tosa-tools, so this is where the newest NumPy is tested.
+# The development environment is held back by tosa-tools, so this is where the newest NumPy and onnx are tested.
 cd "$root"
-"$scratch/from-wheel/bin/pytest" -n auto --ignore tests/hardware
+"$scratch/from-wheel/bin/pytest" -n auto -m "not large" --ignore tests/hardware --ignore tests/lowering

@@ -32,7 +32,9 @@ def test_fp16_products(device, limits):
         assert matmul_error(result, a, b) < 1, name
 
 
-@pytest.mark.parametrize("budget", [{}, {"max_loop_trips": 2}], ids=["whole", "resumed"])
+@pytest.mark.parametrize(
+    "budget", [{}, pytest.param({"max_loop_trips": 2}, marks=pytest.mark.large)], ids=["whole", "resumed"]
+)
 def test_int8_convolutions_with_both_zero_points(device, budget):
     random, builder = np.random.default_rng(0), vkaccel.GraphBuilder()
     x, weights = random.integers(-128, 128, (1, 11, 13, 22), t.INT8), random.integers(-128, 128, (70, 3, 3, 22), t.INT8)

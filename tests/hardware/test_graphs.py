@@ -63,6 +63,7 @@ def test_random_graphs(device, limits, seed, max_allocation):
         np.testing.assert_allclose(result, expected[name], rtol=0, atol=1e-4 * np.abs(expected[name]).max())
 
 
+@pytest.mark.large
 def test_selftest_passes_and_covers_every_module_in_every_memory_domain(device):
     outcomes = list(selftest.selftest(device))
     assert [outcome for outcome in outcomes if not outcome.passed] == []

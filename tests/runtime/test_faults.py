@@ -46,7 +46,9 @@ def open_device(selector, monkeypatch):
     monkeypatch.setattr("vkaccel.runtime.device.adapters", lambda: adapters() and found)
     monkeypatch.setattr("vkaccel.runtime.recorder.OVERLAPPED_BYTES", 1)
     monkeypatch.setattr("vkaccel.native.queue.SPIN_SECONDS", 0)
-    return lambda: unshared_device(selector)
+    gc.freeze()  # or each collection would go through all that other tests have loaded
+    yield lambda: unshared_device(selector)
+    gc.unfreeze()
 
 
 def use(device):

@@ -141,7 +141,7 @@ def test_kernel_class_can_be_forced(selector, monkeypatch):
     monkeypatch.setenv("VKACCEL_KERNELS", "gpu")
     assert vkaccel.Device().limits.kernel_class == "gpu"
     monkeypatch.setenv("VKACCEL_KERNELS", "fast")
-    with pytest.raises(InputError, match="'cpu' or 'gpu'"):
+    with pytest.raises(InputError, match="'cpu', 'gpu' or"):
         vkaccel.Device()
 
 

@@ -98,12 +98,9 @@ def _by_rows(planner: Planner, formula: Formula, target: View) -> None:
     rows_at_once = limits.lanes if planner.on_cpu else 128 // sharers
     shuffles = sharers > 1 and planner.offers("rows_subgroups")
     # A few long rows keep the device busier as separate reductions.
-    if (
-        length // sharers > max(2048, (1024 if planner.on_cpu else 256) * (target.size // length))
-        or len(program.totals) > codes()["MAX_TOTALS"]
-    ):
+    if length // sharers > max(2048, (1024 if planner.on_cpu else 256) * (target.size // length)):
         raise _Misfit
-    if any(opcode.startswith("WIDE") for _, opcode in program.totals):
+    if len(program.totals) > codes()["MAX_TOTALS"] or any(opcode.startswith("WIDE") for _, opcode in program.totals):
         raise _Misfit
 
     def build(box: Box) -> Dispatch:
