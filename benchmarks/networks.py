@@ -22,6 +22,7 @@ from rich.table import Table
 
 import vkaccel
 from vkaccel.diagnostics.timing import duration, time_calls
+from vkaccel.native.cpu_workers import spread_workers
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED, MADE = ROOT.parent / "shared", ROOT / ".tools" / "networks"
@@ -34,6 +35,7 @@ NETWORKS = {
     "hand_landmark": (SHARED / "models" / "hand_landmark", ["ncnn"], 2),
 }
 AS_ONNX = {"resnet18": MADE / "resnet18.onnx", "minilm": MADE / "minilm_downloaded.onnx"}
+PATIENCE = 90  # seconds
 PEER_NAMES = {"webgpu": "ort_webgpu", "ggml": "ort_ggml"}  # in ../shared/peers
 
 
@@ -74,9 +76,20 @@ def timed(model: Path, inputs: dict, expected: Callable[[], list[np.ndarray]], s
 
 def report(command: list, cache: str) -> dict:
     caches = {"MESA_SHADER_CACHE_DIR": cache, "VKACCEL_CACHE_DIR": cache, "OPENBLAS_NUM_THREADS": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | caches, check=False)
-    last = (done.stdout.splitlines() or [""])[-1]
-    return json.loads(last) if last.startswith("{") else {"error": done.stderr[-200:]}
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        with subprocess.Popen(command, stdout=out, stderr=errors, env=os.environ | caches) as process:
+            deadline = time.monotonic() + PATIENCE
+            # A peer's driver threads get a core each too, as vkaccel gives its own.
+            while process.poll() is None and time.monotonic() < deadline and not spread_workers(process.pid):
+                time.sleep(0.05)
+            try:
+                process.wait(deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
+                process.kill()
+                return {"error": f"no result within {PATIENCE} s"}
+        out.seek(0), errors.seek(0)
+        last = (out.read().splitlines() or [""])[-1]
+        return json.loads(last) if last.startswith("{") else {"error": errors.read()[-200:]}
 
 
 def peer_report(peer: str, model: Path, cache: str, options: argparse.Namespace) -> dict | None:

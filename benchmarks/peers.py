@@ -10,6 +10,8 @@ import sys
 import tempfile
 from contextlib import ExitStack, suppress
 
+from vkaccel.native.cpu_workers import spread_workers
+
 TOLERANCE = 1e-4
 
 
@@ -30,6 +32,7 @@ class Worker:
         )
         stack.callback(self._process.kill)
         self._check()
+        spread_workers(self._process.pid)  # for a peer too, as vkaccel does for itself
 
     def finish(self) -> None:
         self._process.stdin.close()
