@@ -1,7 +1,7 @@
 """Gives each of lavapipe's compute threads a core of its own.
 
-In a virtual machine, Linux often wakes them all on the core of the thread that woke them, and a dispatch ends before they
-are moved apart. A network then takes twice as long, or not, from one second to the next.
+In a virtual machine, Linux often wakes them all on the core of the thread that woke them, and a dispatch ends before
+they are moved apart. A network then takes twice as long, or not, from one second to the next.
 """
 
 import os
