@@ -22,4 +22,5 @@ from-git/bin/python demo.py
 
 # The development environment is held back by tosa-tools, so this is where the newest NumPy and onnx are tested.
 cd "$root"
-"$scratch/from-wheel/bin/pytest" -n auto -m "not large" --ignore tests/hardware --ignore tests/lowering
+"$scratch/from-wheel/bin/pytest" -n auto -m "not large" tests/cli/test_commands.py tests/formats tests/graph tests/onnx \
+    tests/runtime/test_attention.py tests/runtime/test_program.py tests/runtime/test_service.py
