@@ -17,6 +17,8 @@ def hardware_report(device: Device, outcomes: Sequence[Outcome], seconds: float 
     backend, ceilings = device._open_state(), measure_ceilings(device, seconds)
     kernels = {}
     for name, module in modules().items():
+        if name == "ceiling":  # it computes nothing that could be checked
+            continue
         passed = [outcome.passed for outcome in outcomes if name in outcome.kernels]
         lacking = ", ".join(sorted(module.features - device.limits.features))
         kernels[name] = (
