@@ -143,6 +143,8 @@ def _describe(handle: Handle) -> Adapter | str:
     # A GPU that only emulates them is faster without. A CPU runs those kernels only when they are forced on it.
     if kind != "cpu" and not dots.integerDotProduct4x8BitPackedSignedAccelerated:
         features.discard(DOT_PRODUCTS)
+    if kind == "cpu" and v11.subgroupSize != 8:  # Mesa 26 offers them at 16 lanes too, where its compiler crashes
+        features.discard(MATRICES)
     half_matrix, byte_matrix = matrix_shapes(handle) if MATRICES in features else (None, None)
     reported = core.limits
     limits = DeviceLimits(
