@@ -11,7 +11,7 @@ cp "$root/examples/demo.py" .
 "$root/.venv/bin/python" -m venv from-wheel
 wheel=$(echo dist/*.whl)
 [ "$(wc -c <"$wheel")" -lt 5000000 ] || { echo "The wheel is over 5 MB." >&2; exit 1; }
-"$root/.venv/bin/python" -m zipfile --list "$wheel" | grep -q vkaccel/py.typed
+"$root/.venv/bin/python" -m zipfile --list "$wheel" | grep vkaccel/py.typed
 from-wheel/bin/pip install --quiet "${wheel}[test]"
 from-wheel/bin/python demo.py
 from-wheel/bin/vkaccel selftest

@@ -65,6 +65,6 @@ def _parse(data: bytes, path: Path | None) -> "Graph | OnnxModel":
 
         return read_onnx(data, path)
     raise InvalidGraphError(
-        f"not an ONNX or TOSA model (it starts with {data[:8]!r}); pass an .onnx file, or a binary .tosa file, "
-        "which `tosa-translate` makes from MLIR and `tosa_json2fbbin` from JSON"
+        f"not an ONNX or TOSA model (it starts with {data[:8]!r}); pass a binary .tosa file, "
+        "which `tosa-translate` makes from MLIR and `tosa_json2fbbin` from JSON, or an .onnx file"
     )
