@@ -9,7 +9,7 @@ import numpy as np
 from vkaccel.diagnostics.cases import Case, cases
 from vkaccel.errors import UnsupportedError
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, IEEE_FLOATS, MATRICES, DeviceLimits
+from vkaccel.lowering.limits import GPU_EXTRAS, IEEE_FLOATS, MATRICES, DeviceLimits
 from vkaccel.lowering.plan import Plan
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
@@ -38,7 +38,7 @@ def selftest(device: Device) -> Iterator[Outcome]:
 
 def _variants(limits: DeviceLimits) -> Iterator[tuple[DeviceLimits, bool]]:
     cpu, gpu = replace(limits, kernel_class="cpu"), replace(limits, kernel_class="gpu")
-    for kernels in (cpu, gpu, gpu.without(MATRICES), gpu.without(MATRICES, DOT_PRODUCTS, FULL_SUBGROUPS)):
+    for kernels in (cpu, gpu, gpu.without(MATRICES), gpu.without(*GPU_EXTRAS)):
         yield from product([kernels], (False, True))
         yield kernels.without(IEEE_FLOATS), False
 

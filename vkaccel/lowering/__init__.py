@@ -158,6 +158,7 @@ def assemble(planner: Planner, inputs: Mapping[TensorSpec, Storage], outputs: Ma
     dispatches = [dispatch for stage in planner.stages for dispatch in stage.dispatches]
     used = {window.storage for dispatch in dispatches for window in dispatch.windows.values()}
     constants = {storage: values for storage, values in planner.constants.items() if storage in used}
+    # A copy lets go of the model's file. Zeros that are only a broadcast hold none of it, and would grow.
     variables = {
         view.storage: initial.copy() if initial.flags.c_contiguous else initial
         for view, initial in planner.variables.values()

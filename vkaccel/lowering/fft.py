@@ -50,9 +50,8 @@ def _pass(planner: Planner, parts: list[View], done: int, radix_bits: int, direc
         for part in parts
     ]
     target = reshaped(planner, result, (batch, outer, groups, radix, done, inner)).transposed((0, 1, 2, 4, 5, 3))
-    factors = _twiddles(done, radix, direction)
-    spec = TensorSpec("twiddles", factors.shape, factors.dtype)
-    twiddles = planner.derived(("twiddles", done, radix, direction), spec, lambda: factors)
+    spec = TensorSpec("twiddles", (done, radix), INT48)
+    twiddles = planner.derived(("twiddles", done, radix, direction), spec, lambda: _twiddles(done, radix, direction))
     sources = [legs[0], legs[-1], twiddles.with_axis(1).broadcast(target.shape)]
 
     def build(box: Box) -> Dispatch:

@@ -12,6 +12,7 @@ ARITHMETIC = "subgroupArithmetic"
 FULL_SUBGROUPS = "computeFullSubgroups"
 DOT_PRODUCTS = "shaderIntegerDotProduct"
 MATRICES = "cooperativeMatrix"
+GPU_EXTRAS = (MATRICES, DOT_PRODUCTS, FULL_SUBGROUPS)  # what the basic GPU kernels do without
 
 
 class MatrixShape(NamedTuple):

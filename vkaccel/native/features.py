@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, MATRICES, MatrixShape
+from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, INT64, MATRICES, MatrixShape
 from vkaccel.native.api import Handle, Structs, listing, vk
 from vkaccel.native.instance import instance
 
@@ -26,13 +26,13 @@ def offered(handle: Handle, extensions: Collection[str]) -> set[str]:
     vk.vkGetPhysicalDeviceFeatures2(handle, query)
     # With the memory model on, the atomics of every kernel need its device scope.
     found["vulkanMemoryModel"].vulkanMemoryModel &= found["vulkanMemoryModel"].vulkanMemoryModelDeviceScope
-    return {name for name, part in {**found, "shaderInt64": query.features}.items() if getattr(part, name)}
+    return {name for name, part in {**found, INT64: query.features}.items() if getattr(part, name)}
 
 
 def enabling(structs: Structs, features: Collection[str]) -> tuple[Any, list[str]]:
     """The pNext chain and the extensions for a device's create-info."""
     chain, extensions = structs.new("VkPhysicalDeviceFeatures2"), list[str]()
-    chain.features.shaderInt64 = "shaderInt64" in features
+    chain.features.shaderInt64 = INT64 in features
     for kind, (extension, names) in _FIELDS.items():
         fields = {name: True for name in names if name in features}
         if extension is None:  # Vulkan 1.2 requires the first

@@ -22,7 +22,7 @@ def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
 
 def optimize(graph: Graph, evaluate: Evaluator | None, strict: bool = False) -> Graph:
     """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs; None folds nothing."""
-    graph = drop_dead_operators(graph) if evaluate is None else fold_constants(graph, evaluate)
+    graph = graph if evaluate is None else fold_constants(graph, evaluate)
 
     def optimized(inner: Graph) -> Graph:
         # The constants that a subgraph captures become its own, so that it can fold them too.

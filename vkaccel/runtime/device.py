@@ -13,7 +13,7 @@ from vkaccel.errors import InputError
 from vkaccel.graph.arrays import as_array, as_shape, converted
 from vkaccel.graph.dtypes import STORABLE, as_dtype, dtype_for
 from vkaccel.graph.ir import TensorSpec
-from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, MATRICES, DeviceLimits
+from vkaccel.lowering.limits import GPU_EXTRAS, DeviceLimits
 from vkaccel.lowering.plan import padded
 from vkaccel.native.adapters import Adapter, DeviceInfo, Selector, adapters, select
 from vkaccel.native.backend import Backend
@@ -115,6 +115,6 @@ def _with_forced_kernels(limits: DeviceLimits) -> DeviceLimits:
         case "cpu" | "gpu" as forced:
             return replace(limits, kernel_class=forced)
         case "gpu-basic":
-            return replace(limits, kernel_class="gpu").without(MATRICES, DOT_PRODUCTS, FULL_SUBGROUPS)
+            return replace(limits, kernel_class="gpu").without(*GPU_EXTRAS)
         case other:
             raise InputError(f"VKACCEL_KERNELS is {other!r}; set it to 'cpu', 'gpu' or 'gpu-basic', or unset it")

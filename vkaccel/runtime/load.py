@@ -62,8 +62,8 @@ def _program(
     constants: Mapping[str, Any] | None,
     strict: bool,
     optimize: bool,
-    device: Device | Selector | None = None,
-    progress: Progress | None = None,
+    device: Device | Selector | None,
+    progress: Progress | None,
 ) -> Program:
     if isinstance(source, Graph):
         return Program(*planned(passes.prepare(source, constants), device, strict, optimize), progress)

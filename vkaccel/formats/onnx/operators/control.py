@@ -12,9 +12,12 @@ from vkaccel.graph.dtypes import BOOL, INT64
 
 @translates("If")
 def if_(condition: Value, *, then_branch: Body, else_branch: Body, call: Call) -> list[Value]:
+    def on_host() -> list[Value]:
+        return call.inline(then_branch if integer(condition) else else_branch, [])
+
     # A switch among the inputs, such as use_cache_branch, is read on the host: its branches may differ in shape.
     if condition.origins is not None and all(spec.size == 1 and spec.dtype.kind in "biu" for spec in condition.origins):
-        return call.inline(then_branch if integer(condition) else else_branch, [])
+        return on_host()
     draft, graphs = current_draft.get(), {}
     try:
         for name, body in (("then_graph", then_branch), ("else_graph", else_branch)):
@@ -23,10 +26,10 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body, call: Call) -
     except InvalidGraphError:  # perhaps in the branch that these inputs do not take
         if condition.origins is None:
             raise
-        return call.inline(then_branch if integer(condition) else else_branch, [])
+        return on_host()
     taken, other = ([spec[1:] for spec in graph.outputs] for graph in graphs.values())
     if taken != other or not all(spec.size for spec in graphs["then_graph"].outputs):
-        return call.inline(then_branch if integer(condition) else else_branch, [])
+        return on_host()
     return list(map(Value.held_in, draft.apply_all("COND_IF", condition.spec(), **graphs)))  # type: ignore[arg-type]
 
 
