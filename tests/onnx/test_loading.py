@@ -129,6 +129,18 @@ def test_attention_as_pytorch_exports_it_is_fused_and_zeroes_masked_rows(device)
             vkaccel.InvalidGraphError,
             "Add 'y': shape mismatch",
         ),
+        (
+            "g (bool c) => (float y) { y = If<then_branch = a (float p) => (float q) { q = Abs(p) }, "
+            "else_branch = b () => (float s) { s = Cast<to = 1>(c) }>(c) }",
+            vkaccel.InvalidGraphError,
+            r"must take 0 inputs, but declares \['p'\]",
+        ),
+        (
+            "g (int64 n, float x) => (float y) { y = Loop<body = b (int64 i, bool c, float p, float extra) "
+            "=> (bool c, float q) { q = Add(p, extra) }>(n, , x) }",
+            vkaccel.InvalidGraphError,
+            "must take 3 inputs",
+        ),
         ("g (float x) => (float y) { y = Abs(z) }", vkaccel.InvalidGraphError, "nothing gives tensor 'z'"),
         ("g (float x) => (float y) { y = Abs(z) z = Abs(y) }", vkaccel.InvalidGraphError, "cycle"),
         ("g (float x) => (float y) { y = Abs(x) y = Neg(x) }", vkaccel.InvalidGraphError, "value twice"),

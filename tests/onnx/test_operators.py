@@ -1,5 +1,6 @@
 """Operators against ONNX Runtime and NumPy, at sizes and values that the official node tests do not reach."""
 
+import math
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import vkaccel
 from scripts import operator_table
 from tests.onnx import node_suite
-from tests.onnx.models import check, one_node, run
+from tests.onnx.models import check, one_node, parsed, run
 from tests.support import normal
 
 SEEDS = range(int(os.environ.get("VKACCEL_TEST_SEEDS", "3")))
@@ -164,3 +165,57 @@ def test_results_that_are_whole_come_out_exact(device):
     assert run(*one_node("ReduceMean", [np.int32([10**9] * 3)]), device)[0] == 10**9
     white, options = np.full((1, 1, 25, 25), 255, np.uint8), {"mode": "cubic", "antialias": 1}
     assert (run(*one_node("Resize", [white], [None, None, [1, 1, 13, 17]], **options), device)[0] == 255).all()
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_shape": [2, 3], "strides": [2, 2]},
+        {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1},
+        {"kernel_shape": [4, 2], "strides": [3, 2], "pads": [1, 0, 0, 1]},
+        {"kernel_shape": [2, 2], "strides": [2, 2], "auto_pad": "VALID", "ceil_mode": 1},
+    ],
+)
+def test_a_window_larger_than_its_input(device, kind, options):
+    check(device, *one_node(kind, [normal(0, 2, 3, 1, 7)], **options))
+
+
+def test_what_has_nothing_to_slide_over_is_refused():
+    for model, _ in (
+        one_node("Conv", [normal(0, 1, 1, 2)], [normal(1, 1, 1, 3)], strides=[2]),
+        one_node("GlobalAveragePool", [normal(0, 1, 1, 0)]),
+    ):
+        with pytest.raises(vkaccel.InvalidGraphError, match=r"is larger than shape|nothing to pool"):
+            vkaccel.load(model.SerializeToString())
+
+
+def test_operators_that_differ_only_in_their_results_shapes_stay_apart(device):
+    nodes = """y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w)
+        z = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1], output_padding = [1, 1]>(x, w)"""
+    model = parsed(f"g (float[1, 32, 4, 4] x) => (float[] y, float[] z) {{ {nodes} }}", w=normal(0, 32, 32, 3, 3))
+    check(device, model, {"x": normal(1, 1, 32, 4, 4)})
+
+
+@pytest.mark.parametrize("kind", ["GroupNormalization", "MeanVarianceNormalization"])
+def test_normalizing_about_a_large_mean(device, kind):
+    x, grouped = normal(0, 2, 4, 16, 16) + np.float32(3000), kind == "GroupNormalization"
+    settings, options = ([np.ones(4, x.dtype), np.zeros(4, x.dtype)], {"num_groups": 4}) if grouped else ([], {})
+    axes = (2, 3) if grouped else (0, 2, 3)
+    expected = (x - x.mean(axes, float, keepdims=True)) / x.std(axes, float, keepdims=True)
+    (result,) = run(*one_node(kind, [x], settings, opset=21, **options), device)
+    np.testing.assert_allclose(result, expected, atol=2e-3)
+
+
+def test_batch_normalization_with_five_outputs_is_training(device):
+    vectors = [abs(normal(seed, 3)) for seed in range(4)]
+    check(device, *one_node("BatchNormalization", [normal(5, 4, 3, 6) * 3], vectors, results=[None] * 5, opset=12))
+
+
+def test_integer_reductions_that_pass_through_floats_keep_their_digits(device):
+    x = any_bits(0, np.int64, 600).reshape(-1, 3) >> 25
+    x[:4] = [0, 0, 0], [123456789, 0, 0], [3 * 2**31, 2**33, 0], [3037000499, 77000, 0]
+    (lengths,) = run(*one_node("ReduceL2", [x], [[1]], keepdims=0), device)
+    assert lengths.tolist() == [math.isqrt(sum(term**2 for term in row)) for row in x.tolist()]
+    check(device, *one_node("ReduceL2", [np.int32([[2**31 - 1] * 2, [2**30 + 1, 3]])], [[1]]))
+    check(device, *one_node("ReduceLogSumExp", [np.int64([[123456789] * 3, [-5] * 3, [-9, -900, -900]])], [[1]]))

@@ -71,6 +71,8 @@ class Draft:
         inferred = rule.infer(Call(operator, roles, specs, self.constants, {}))
         if not isinstance(inferred, list):
             inferred = [TensorSpec("", inferred, dtype or FIXED_TYPES.get(name, element)) for name in rule.results]
+        elif dtype is not None:
+            inferred[0] = inferred[0]._replace(dtype=dtype)
         chosen = dict(enumerate(names))
         results = [self.declare(spec.shape, spec.dtype, chosen.get(index)) for index, spec in enumerate(inferred)]
         self.operators.append(replace(operator, outputs=tuple(spec.name for spec in results)))

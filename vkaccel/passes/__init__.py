@@ -10,7 +10,7 @@ from vkaccel.graph.ir import Graph
 from vkaccel.graph.validate import validate, with_subgraphs
 from vkaccel.passes.attention import fuse_attention
 from vkaccel.passes.folding import Evaluator, fold_constants
-from vkaccel.passes.fusion import fuse
+from vkaccel.passes.fusion import fuse, skip_widening
 from vkaccel.passes.simplify import absorb_pads, drop_dead_operators, join_reshapes, merge_duplicates
 
 
@@ -31,7 +31,7 @@ def optimize(graph: Graph, evaluate: Evaluator | None, strict: bool = False) -> 
         return optimize(replace(inner, constants=constants, captures=captures), evaluate, strict)
 
     graph = replace(graph, operators=tuple(with_subgraphs(operator, optimized) for operator in graph.operators))
-    graph = drop_dead_operators(absorb_pads(merge_duplicates(graph)))
+    graph = drop_dead_operators(absorb_pads(skip_widening(merge_duplicates(graph))))
     return fuse(drop_dead_operators(join_reshapes(graph if strict else fuse_attention(graph))))
 
 

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from vkaccel.graph.attention_shapes import MAX_HEAD_SIZE
 from vkaccel.graph.draft import Draft
-from vkaccel.graph.dtypes import FP32, REALS
+from vkaccel.graph.dtypes import FP32, REALS, DType
 from vkaccel.graph.ir import Graph, Operator, TensorSpec
 
 
@@ -23,6 +24,7 @@ class _Scores:
     q: TensorSpec
     keys: TensorSpec  # transposed
     product: tuple[int, ...]  # [matrices, queries, keys]
+    dtype: DType  # that the scores are rounded to
     shape: tuple[int, ...] | None = None  # that the bias and the mask broadcast to
     scale: float = 1.0
     bias: TensorSpec | None = None
@@ -51,7 +53,8 @@ def _attend(draft: Draft, scores: _Scores, values: TensorSpec, result: TensorSpe
     v = draft.reshaped(values, (*heads, *values.shape[1:]))
     k = draft.apply("TRANSPOSE", keys, perms=(0, 1, 3, 2))
     mask = draft.apply("LOGICAL_NOT", scores.mask) if scores.inverted else scores.mask
-    out, lse = draft.apply_all("ATTENTION", q, k, v, scores.bias, mask, scale=scores.scale, spelled_out=True)
+    options: dict[str, Any] = {"scale": scores.scale, "spelled_out": True, "score_type": scores.dtype}
+    out, lse = draft.apply_all("ATTENTION", q, k, v, scores.bias, mask, dtype=result.dtype, **options)
     if scores.guarded:
         zero, least = (draft.constant(np.full((1,) * 4, *fill)) for fill in ((0, out.dtype), (-np.inf, lse.dtype)))
         out = draft.apply("SELECT", draft.apply("GREATER", draft.reshaped(lse, (*lse.shape, 1)), least), out, zero)
@@ -71,25 +74,28 @@ class _Matcher:
         weights, values = (self._graph.tensors[name] for name in product.inputs[:2])
         self._members = set()
         try:
-            softmax, guarded = self._unguarded(weights.name)
-            operand = self._uncast(self._softmax_operand(self._uncast(softmax), weights.shape[-1]))
+            softmax, guarded = self._unguarded(self._unrounded(weights.name))
+            cast = self._softmax_operand(self._uncast(softmax), weights.shape[-1])
+            operand = self._uncast(cast)
             around = set(self._members)
             scores = replace(self._scores(operand), guarded=guarded)
         except _Unlike:
             return None
-        typed = (*product.outputs, weights.name, *(member.outputs[0] for member in self._members - around))
+        scored = (self._graph.tensors[member.outputs[0]] for member in self._members - around)
         inside = {member.outputs[0] for member in self._members}
         operands = (scores.q, scores.keys, values, scores.bias, scores.mask)
         suits = (
             all(self._users[name] <= {product, *self._members} for name in inside)
             and not any(spec.name in inside for spec in operands if spec)
-            and all(self._graph.tensors[name].dtype == scores.q.dtype for name in typed)
+            and all(spec.dtype == scores.dtype for spec in scored)
+            and weights.dtype == scores.q.dtype
             and scores.q.dtype in REALS
             and weights.shape == scores.product
             and max(scores.q.size // math.prod(weights.shape[:2]), values.shape[2]) <= MAX_HEAD_SIZE
             and (scores.shape is None or (scores.shape[-2:] == weights.shape[1:] and len(scores.shape) <= 4))
         )
-        return scores if suits else None
+        narrowest = min(scores.dtype, self._graph.tensors[cast].dtype, key=lambda dtype: dtype.itemsize)
+        return replace(scores, dtype=narrowest) if suits else None
 
     def _take(self, name: str, *kinds: str) -> Operator:
         """The operator that gives a tensor, before any reshapes. It becomes a member."""
@@ -104,6 +110,11 @@ class _Matcher:
     def _kind(self, name: str) -> str:
         return self._producers[name].kind if name in self._producers else ""
 
+    def _unrounded(self, name: str) -> str:
+        """ONNX's weights are in FP32 until the second MATMUL takes them."""
+        operator = self._take(name, "SELECT", "MUL", "CONVERT")
+        return operator.inputs[0] if operator.kind == "CONVERT" else operator.outputs[0]
+
     def _unguarded(self, name: str) -> tuple[str, bool]:
         """PyTorch exports its softmax as Where(IsNaN(p), 0, p)."""
         operator = self._take(name, "SELECT", "MUL", "CONVERT")
@@ -116,8 +127,10 @@ class _Matcher:
         return weights, True
 
     def _uncast(self, name: str) -> str:
-        """A softmax of FP16 or BF16 may be worked out in FP32."""
-        return self._take(name, "CONVERT").inputs[0] if self._kind(name) == "CONVERT" else name
+        """A model may cast around its softmax, to work it out in FP32."""
+        while self._kind(name) == "CONVERT" and self._graph.tensors[name].dtype in REALS:
+            name = self._take(name, "CONVERT").inputs[0]
+        return name
 
     def _require_total(self, name: str, kind: str, terms: str, length: int) -> None:
         total, shape = self._take(name, kind), self._graph.tensors[terms].shape
@@ -142,7 +155,7 @@ class _Matcher:
         )
         if operator.kind == "MATMUL":
             (q, q_scale), (keys, key_scale) = map(self._unscaled, operator.inputs[:2])
-            return _Scores(q, keys, tensors[operator.outputs[0]].shape, scale=q_scale * key_scale)
+            return _Scores(q, keys, *tensors[operator.outputs[0]][1:], scale=q_scale * key_scale)
         result, first, members = tensors[operator.outputs[0]], int(operator.kind == "SELECT"), set(self._members)
         pair = operator.inputs[first : first + 2]
         for inner, other in (pair, pair[::-1]):

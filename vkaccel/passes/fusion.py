@@ -12,7 +12,7 @@ from dataclasses import replace
 from heapq import heappop, heappush
 
 from vkaccel.graph import inference
-from vkaccel.graph.dtypes import FLOATS
+from vkaccel.graph.dtypes import FLOATS, FP32, REALS
 from vkaccel.graph.ir import Graph, Operator, TensorSpec
 from vkaccel.graph.rules import RULES
 
@@ -31,10 +31,29 @@ _POINTWISE = (
     inference.rescale,
 )
 ELEMENTWISE = {kind for kind, rule in RULES.items() if rule.infer in _POINTWISE} - RESHAPES
+_WIDENING = ELEMENTWISE | REDUCTIONS | {"ARGMAX", "AVG_POOL2D", "MAX_POOL2D"}
 
 # About what a micro-program holds. Lowering takes a group apart again if it does not fit.
 _MOST_STEPS, _MOST_TENSORS = 22, 5
 _STEPS = {"IDENTITY": 0, "RESHAPE": 0, "CAST": 2, "CONVERT": 2, "CLAMP": 2, "NEGATE": 3, "RESCALE": 4, "TABLE": 12}
+
+
+def skip_widening(graph: Graph) -> Graph:
+    """Arithmetic reads FP16 and BF16 as they are, since a kernel widens whatever it loads."""
+    narrow = {
+        operator.outputs[0]: operator.inputs[0]
+        for operator in graph.operators
+        if operator.kind == "CONVERT"
+        and graph.tensors[operator.inputs[0]].dtype in REALS
+        and graph.tensors[operator.outputs[0]].dtype == FP32
+    }
+
+    def reading_narrow(operator: Operator) -> Operator:
+        if operator.kind not in _WIDENING or narrow.keys().isdisjoint(operator.inputs):
+            return operator
+        return replace(operator, inputs=tuple(narrow.get(name, name) for name in operator.inputs))
+
+    return replace(graph, operators=tuple(map(reading_narrow, graph.operators)))
 
 
 def fuse(graph: Graph, by_rows: bool = True) -> Graph:

@@ -31,8 +31,8 @@ def merge_duplicates(graph: Graph) -> Graph:
     for old in graph.operators:
         operators.append(new := replace(old, inputs=tuple(same.get(name, name) for name in old.inputs)))
         if not (new.stateful or new.subgraphs):
-            # repr tells 0.0 from -0.0.
-            key = (new.kind, new.inputs, repr(new.attributes), *(graph.tensors[name].dtype for name in new.outputs))
+            # repr tells 0.0 from -0.0. An imported operator's attributes need not settle its results' shapes.
+            key = (new.kind, new.inputs, repr(new.attributes), *(graph.tensors[name][1:] for name in new.outputs))
             same.update(zip(new.outputs, firsts.setdefault(key, new.outputs), strict=True))
     return replace(graph, operators=tuple(operators))
 

@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
+from vkaccel.formats.onnx.precision import always_rounded, rounded
 from vkaccel.formats.onnx.protos import Body, Parser, dtype_of, opsets_of, text
 from vkaccel.formats.onnx.translation import Translation, lookup
 from vkaccel.formats.onnx.values import Value, current_draft
@@ -59,7 +60,7 @@ class OnnxModel:
                 varying.update(node.outputs)
         read = {*(name for node in rest for name in node.reads), *self.body.outputs}
         with self._drafting() as (draft, scope):
-            replace(self.translation).run(fixed, scope)
+            replace(self.translation).run(fixed, scope, always_rounded(self.body.nodes, self.body.outputs))
         values = {name: value for name, value in scope.items() if name in read}
         kept = [value.stored for value in values.values() if value and value.stored]
         start = drop_dead_operators(fold_constants(drop_dead_operators(draft.graph((), kept)), evaluate))
@@ -74,10 +75,10 @@ class OnnxModel:
             for spec in inputs:
                 origins = frozenset([spec]) if spec.size <= _MOST_SETTINGS else None
                 scope[spec.name] = Value.of(known[spec.name]) if spec.name in known else Value.held_in(spec, origins)
-            replace(self.translation).run(self.body.nodes, scope)
+            replace(self.translation).run(self.body.nodes, scope, always_rounded(self.body.nodes, self.body.outputs))
             outputs = []
             for name, _, dtype in self.outputs:
-                if (value := lookup(scope, name)) is None or value.dtype != dtype:
+                if (value := lookup(scope, name)) is None or (value := rounded(value)).dtype != dtype:
                     raise InvalidGraphError(f"output {name!r} is declared {dtype}, but is {value and value.dtype}")
                 passed_on = any(spec.name == name for spec in inputs)
                 outputs.append(

@@ -243,3 +243,20 @@ def _check(node: Node, schema: Schema, attributes: Sequence[AttributeProto]) -> 
         raise InvalidGraphError(f"{node}: version {node.version} has no attribute {wrong[0]!r} of that type")
     if missing := sorted(required - node.attributes.keys()):
         raise InvalidGraphError(f"{node}: its attribute {missing[0]!r} is missing")
+    _check_bodies(node)
+
+
+def _check_bodies(node: Node) -> None:
+    """What a subgraph takes and gives must suit its node, even if no run ever enters it."""
+    given, wanted = len(node.inputs), len(node.outputs)
+    if node.kind == "Scan" and node.version < 9:
+        return
+    takes, gives = {"If": (0, wanted), "Loop": (max(given, 2), 1 + max(wanted, given - 2))}.get(
+        node.kind, (given, wanted)
+    )
+    for body in node.bodies if node.kind in ("If", "Loop", "Scan") else ():
+        required = [name for name in body.inputs if name not in body.initializers]
+        if not len(required) <= takes <= len(body.inputs):
+            raise InvalidGraphError(f"{node}: a subgraph must take {takes} inputs, but declares {list(body.inputs)}")
+        if len(body.outputs) < gives or not all(body.outputs):
+            raise InvalidGraphError(f"{node}: a subgraph must give {gives} outputs, but declares {list(body.outputs)}")

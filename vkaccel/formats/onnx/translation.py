@@ -2,7 +2,7 @@
 
 import inspect
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,6 +12,7 @@ from onnx import defs, helper
 from vkaccel.errors import Error, InvalidGraphError, UnsupportedError
 from vkaccel.formats.onnx.operators import TRANSLATORS
 from vkaccel.formats.onnx.operators.registry import Call, Translator
+from vkaccel.formats.onnx.precision import declared_type, labelled, operands_for, rounded
 from vkaccel.formats.onnx.protos import (
     MAX_NESTING,
     MAX_NODES,
@@ -56,21 +57,27 @@ class Translation:
                 found[".".join(filter(None, key)) + version] += 1
         return found
 
-    def run(self, nodes: Iterable[Node], scope: MutableMapping[str, Value | None]) -> None:
+    def run(
+        self, nodes: Iterable[Node], scope: MutableMapping[str, Value | None], to_round: Container[str] = ()
+    ) -> None:
+        """Adds the nodes' results to the scope. Those in `to_round` get their declared type at once."""
         draft = current_draft.get()
         for node in nodes:
             self._spend(1)
             if not self.depth:
                 draft.stem = next(filter(None, node.outputs))
             try:
-                results = self._results(node, [lookup(scope, name) for name in node.inputs], scope)
+                rounds = all(name in to_round for name in node.outputs if name)
+                results = self._results(node, [lookup(scope, name) for name in node.inputs], scope, rounds)
             except Error as error:
                 raise type(error)(f"{node}: {error}") from error
             except MemoryError as error:
                 raise UnsupportedError(f"{node}: the host has too little memory to plan it") from error
             except _MISUSE as error:
                 raise InvalidGraphError(f"{node}: {error}") from error
-            scope.update((name, value) for name, value in zip(node.outputs, results, strict=False) if name)
+            for name, value in zip(node.outputs, results, strict=False):
+                if name:
+                    scope[name] = rounded(value) if value and name in to_round else value
 
     def inline(
         self, body: Body, inputs: Sequence[Value | None], outer: Mapping[str, Value | None]
@@ -94,16 +101,25 @@ class Translation:
         check_node_count(MAX_NODES - self.nodes_left)
 
     def _results(
-        self, node: Node, inputs: list[Value | None], scope: Mapping[str, Value | None]
+        self, node: Node, inputs: list[Value | None], scope: Mapping[str, Value | None], rounds: bool
     ) -> Sequence[Value | None]:
-        translator = None if (node.domain, node.kind) in self.functions else _translator(node)
-        if node.schema is not None:
-            _check_types(node.schema, inputs)
-        if translator is not None:
+        if node.schema is None or (node.domain, node.kind) in self.functions:
+            return self.inline(self._function(node, inputs), inputs, {})
+
+        def subgraph(body: Body, given: Sequence[Value | None]) -> list[Value | None]:
+            return [x and rounded(x) for x in self.inline(body, given, scope)]
+
+        _check_types(node.schema, inputs)
+        results = self._translated(Call(node, subgraph, rounds), operands_for(node, inputs, rounds))
+        return labelled(node, inputs, results)
+
+    def _translated(self, call: Call, inputs: list[Value | None]) -> Sequence[Value | None]:
+        node = call.node
+        if (translator := _translator(node)) is not None:
             while inputs and inputs[-1] is None:
                 inputs.pop()
-            extra = {"call": Call(node, lambda body, given: self.inline(body, given, scope))}
-            made = translator(*inputs, **node.attributes, **(extra if "call" in _parameters(translator) else {}))
+            extra = {"call": call} if "call" in _parameters(translator) else {}
+            made = translator(*inputs, **node.attributes, **extra)
             if made is not None:  # or it leaves this case to the operator's function
                 return [made] if isinstance(made, Value) else made
         return self.inline(self._function(node, inputs), inputs, {})
@@ -178,6 +194,9 @@ def _check_types(schema: Schema, inputs: Sequence[Value | None]) -> None:
     constraints, bound = _constraints(schema), dict[str, DType]()
     for place, x in enumerate(inputs):
         name, variable, allowed = constraints[min(place, len(constraints) - 1)]
-        if x is not None and (x.dtype not in allowed or (variable and bound.setdefault(variable, x.dtype) != x.dtype)):
-            wanted = bound[variable] if x.dtype in allowed else ", ".join(sorted(map(str, allowed)))
-            raise InvalidGraphError(f"{name} is {x.dtype}, but must be {wanted}")
+        if x is None:
+            continue
+        dtype = declared_type(x)
+        if dtype not in allowed or (variable and bound.setdefault(variable, dtype) != dtype):
+            wanted = bound[variable] if dtype in allowed else ", ".join(sorted(map(str, allowed)))
+            raise InvalidGraphError(f"{name} is {dtype}, but must be {wanted}")

@@ -35,6 +35,7 @@ class Value:
     stored: TensorSpec | None = None  # unless it is known
     order: tuple[int, ...] | None = None  # the axis of `stored` that each axis is, unless they are the same
     origins: frozenset[TensorSpec] | None = None  # the inputs whose values would make it known, if any would
+    declared: DType | None = None  # the narrower type that the model gives it, if it is kept in FP32; see precision.py
 
     @staticmethod
     def of(values: Any, dtype: DType | None = None) -> "Value":

@@ -58,7 +58,9 @@ def lower_attention(node: Node) -> list[View]:
     depth = round_up(ceil_div(keys, choose_shards(planner, tile, q, keys)), tile.keys)
     depth = min(depth, max(4, room // max(_pitch(k), _pitch(v), 4) // 4 * 4))
     # The graph that was spelled out rounded its scores, and divided zero by zero.
-    score_type, empty = (q.dtype, math.nan) if node.attribute("spelled_out") else (FP32, 0.0)
+    score_type, empty = (
+        (node.attribute("score_type", q.dtype), math.nan) if node.attribute("spelled_out") else (FP32, 0.0)
+    )
     in_order = _KeysInOrder(tile, k, v, bias, mask, diagonal_of(node, tokens, keys), score_type, depth)
     wanted_lse = grouped(lse, key_heads) if node.results[1].name in planner.needed else None
     attend(planner, tile, q, [in_order], grouped(out, key_heads), wanted_lse, scale_of(node, dim), empty)

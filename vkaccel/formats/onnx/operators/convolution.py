@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.formats.onnx.operators.registry import translates
+from vkaccel.formats.onnx.operators.registry import Call, translates
 from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
 from vkaccel.formats.onnx.values import Value, emit, full
 from vkaccel.graph.dtypes import DType
@@ -27,10 +27,12 @@ def convolved(
         raise ValueError(
             f"weights of {list(weights.shape)} in {group} groups, or the bias, do not suit {list(x.shape)}"
         )
+    if any(window.size > 0 and window.travel < 0 for window in geometry):
+        raise ValueError(f"the kernel, {list(weights.shape[2:])}, is larger than shape {list(x.shape)} with its pads")
     (image, geometry), kernel = as_image(x, geometry), as_image(weights, geometry)[0]
     bias, shape = bias or full([1], 0, dtype), (x.shape[0], *(window.outputs for window in geometry))
     if not x.size or not weights.size:
-        return from_image(bias.expand((*shape, features)), x.rank)
+        return from_image(bias.cast(dtype).expand((*shape, features)), x.rank)
     settings = [np.array([zero], own.dtype) for zero, own in zip(zero_points, (x, weights), strict=True)]
     attributes = {"dilation": tuple(window.dilation for window in geometry), **sliding(geometry)}
 
@@ -53,10 +55,10 @@ def conv(
     kernel_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
+    call: Call,
 ) -> Value:
-    return convolved(
-        x, weights, bias, windows(x, weights.shape[2:], auto_pad, dilations, pads, strides), group, x.dtype
-    )
+    geometry = windows(x, weights.shape[2:], auto_pad, dilations, pads, strides)
+    return convolved(x, weights, bias, geometry, group, call.sum_type(x.dtype))
 
 
 @translates("ConvTranspose")
@@ -73,7 +75,9 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
+    call: Call,
 ) -> Value:
+    dtype = call.sum_type(x.dtype)
     geometry, sizes = windows(x, weights.shape[2:], auto_pad, dilations, pads, strides), []
     for axis, (window, extra) in enumerate(zip(geometry, output_padding or [0] * len(geometry), strict=True)):
         whole, before = (window.size - 1) * window.stride + window.span + extra, window.before
@@ -96,7 +100,7 @@ def conv_transpose(
         operands = [image, as_image(kernel, geometry)[0], bias or full([1], 0, x.dtype)]
         out_pad, stride = tuple(c for w in geometry for c in (-w.before, 0)), tuple(w.stride for w in geometry)
         settings = [np.zeros(1, x.dtype)] * 2
-        spread = emit("TRANSPOSE_CONV2D", operands, shape, x.dtype, settings=settings, out_pad=out_pad, stride=stride)
+        spread = emit("TRANSPOSE_CONV2D", operands, shape, dtype, settings=settings, out_pad=out_pad, stride=stride)
         return from_image(spread, x.rank)
 
     # Otherwise it is an ordinary convolution, with the kernel reversed, of the input with zeros between its elements.
@@ -108,4 +112,4 @@ def conv_transpose(
         kernel, before = kernel.part(axis, range(window.taps)[::-1]), window.span - 1 - window.before
         after = size + window.span - 1 - before - x.shape[axis]
         plain.append(Window(x.shape[axis], window.taps, 1, window.dilation, before, after))
-    return convolved(x, kernel, bias, plain, group, x.dtype)
+    return convolved(x, kernel, bias, plain, group, dtype)

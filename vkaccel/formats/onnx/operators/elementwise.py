@@ -7,7 +7,7 @@ from functools import reduce
 import ml_dtypes
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, chosen, in_fp32, translates, widened
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, chosen, translates
 from vkaccel.formats.onnx.protos import dtype_of
 from vkaccel.formats.onnx.values import Value, current_draft, elementwise, full
 from vkaccel.graph.dtypes import FLOATS, FP32, INT4, INT32, DType
@@ -69,7 +69,7 @@ def logarithm(x: Value) -> Value:
         name = chain[-1].inputs[operand]
     if chain[2].inputs[0] != name or chain[3].attributes["axis"] != (axis := chain[0].attributes["axis"]):
         return x.apply("LOG")
-    below = widened(Value.held_in(draft.tensors[chain[2].outputs[0]]))
+    below = Value.held_in(draft.tensors[chain[2].outputs[0]])
     ones, rest = below.equals(0).cast(FP32), below.equals(0).where(0, below.apply("EXP"))
     return _log1p(ones.reduce("SUM", [axis]) - 1 + rest.reduce("SUM", [axis])).cast(x.dtype).transpose(order)
 
@@ -114,7 +114,7 @@ def _hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return (x * alpha + beta).maximum(0).minimum(1)
 
 
-_IN_STEPS: dict[str, Translator] = {
+_FORMULAS: dict[str, Translator] = {
     "Acos": lambda x: ((1 - x) / (1 + x)).apply("SQRT").apply("ATAN") * 2,
     "Acosh": _acosh,
     "Asin": lambda x: (x / ((1 - x) * (1 + x)).apply("SQRT")).apply("ATAN"),
@@ -136,8 +136,7 @@ _IN_STEPS: dict[str, Translator] = {
     "Softplus": _softplus,
     "Tan": lambda x: x.apply("SIN") / x.apply("COS"),
 }
-TRANSLATORS |= {kind: in_fp32(translator) for kind, translator in _IN_STEPS.items()}  # type: ignore[arg-type]
-TRANSLATORS |= {
+TRANSLATORS |= _FORMULAS | {
     "Abs": lambda x: abs(x),
     "BitCast": lambda x, *, to: x.bitcast(dtype_of(to)),
     "BitwiseNot": lambda x: ~x,
@@ -181,7 +180,7 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 
 @translates("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
-    x = widened(x)
+    x = x.cast(FP32) if x.dtype.itemsize == 1 else x  # E4M3FN has no infinity to compare with
     return x.equals(-math.inf if detect_negative else math.nan) | x.equals(math.inf if detect_positive else math.nan)
 
 
@@ -197,20 +196,20 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
 @translates("Pow")
 def power(x: Value, y: Value) -> Value:
     if (exponent := y.number()) in (1, 2, 3, 4):
-        result = reduce(operator.mul, [widened(x)] * int(exponent or 0)).cast(x.dtype)
+        result = reduce(operator.mul, [x] * int(exponent or 0)).cast(x.dtype)
         return result.expand(y.shape)
     if exponent == 0.5:
-        return (widened(x) if x.is_float else x.cast(FP32)).apply("SQRT").cast(x.dtype).expand(y.shape)
+        return (x if x.is_float else x.cast(FP32)).apply("SQRT").cast(x.dtype).expand(y.shape)
     if not x.is_float and not y.is_float:
         return _whole_power(x, y)
-    base = widened(x) if x.is_float else x.cast(FP32)
+    base = x if x.is_float else x.cast(FP32)
     inexact = elementwise("POW", base, y.cast(base.dtype)).cast(x.dtype)
     if inexact.known is not None or (exponent is not None and not exponent.is_integer()):
         return inexact
     # The device's power is a little off, which matters where the true one is whole.
     real = y.cast(FP32)
     whole = real.equals(real.apply("FLOOR")) & base.equals(base.apply("FLOOR")) & (real >= 0) & (real < 64)
-    return whole.where(_whole_power(widened(x), y.cast(INT32)).cast(x.dtype), inexact)
+    return whole.where(_whole_power(x, y.cast(INT32)).cast(x.dtype), inexact)
 
 
 def _whole_power(x: Value, y: Value) -> Value:

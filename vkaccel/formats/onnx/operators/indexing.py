@@ -7,7 +7,7 @@ import numpy as np
 
 from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx import host
-from vkaccel.formats.onnx.operators.registry import chosen, translates, widened
+from vkaccel.formats.onnx.operators.registry import chosen, translates
 from vkaccel.formats.onnx.values import Value, emit, extremes, full, integer, positions, without
 from vkaccel.graph.dtypes import BOOL, INT32, INT64, UINT64
 
@@ -100,14 +100,14 @@ def _put(rows: Value, offsets: Value, updates: Value, reduction: str) -> Value:
         raise UnsupportedError(f"it cannot combine {offsets.size:,} updates of {rows.dtype}; use fewer, or numbers")
     # Updates for one place all get their total, so it does not matter which of them is stored last.
     alike = offsets.reshape(-1, 1, 1).equals(offsets.reshape(1, -1, 1))
-    total = alike.where(widened(updates), neutral).reduce(kind, [1], keep=False)
-    old = widened(take(rows, offsets.reshape(-1)))
+    total = alike.where(updates, neutral).reduce(kind, [1], keep=False)
+    old = take(rows, offsets.reshape(-1))
     new = {"SUM": old.__add__, "PRODUCT": old.__mul__, "MAX": old.maximum, "MIN": old.minimum}[kind](total)
     if reduction == "mean":
         if not new.is_float:
             raise UnsupportedError("it cannot average integers")
         new = new / (alike.cast(new.dtype).reduce("SUM", [1], keep=False) + 1)
-    return _put(rows, offsets, new.cast(rows.dtype), "none")
+    return _put(rows, offsets, new, "none")
 
 
 @translates("ScatterND")

@@ -8,7 +8,8 @@ from functools import reduce
 from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.elementwise import logarithm, power
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
-from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, Translator, in_fp32, translates, widened
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, Translator, translates
+from vkaccel.formats.onnx.protos import dtype_of
 from vkaccel.formats.onnx.values import Value, positions
 from vkaccel.graph.dtypes import FP32
 
@@ -33,7 +34,6 @@ def _hardmax(x: Value, axis: int) -> Value:
 
 
 def _along_axis(function: Callable[[Value, int], Value]) -> Translator:
-    @in_fp32
     def translate(x: Value, *, axis: int | None = None, call: Call) -> Value:
         if call.node.version >= 13:
             return function(x, -1 if axis is None else axis)
@@ -56,7 +56,7 @@ def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value,
         kept, flat = x.shape[: axes[0]], x.reshape(*x.shape[: axes[0]], math.prod(x.shape[axes[0] :]))
         y, centre, factor = _standardized(flat, [len(kept)], epsilon)
         return y.reshape(*x.shape), centre.reshape(*kept, *[1] * len(axes)), factor.reshape(*kept, *[1] * len(axes))
-    centre = mean(x := widened(x), axes)
+    centre = mean(x, axes)
     offsets = x - centre
     factor = (mean(offsets * offsets, axes) + epsilon).apply("RSQRT")
     return offsets * factor, centre, factor
@@ -65,50 +65,65 @@ def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value,
 @translates("LayerNormalization")
 def layer_norm(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> list[Value] | None:
-    if stash_type != 1:
-        return None
+) -> list[Value]:
     y, *statistics = _standardized(x, range(x.axis(axis), x.rank), epsilon)
-    y = y * widened(scale)
-    return [(y if bias is None else y + widened(bias)).cast(x.dtype), *statistics]
+    return [y * scale if bias is None else y * scale + bias, *(each.cast(dtype_of(stash_type)) for each in statistics)]
 
 
 @translates("RMSNormalization")
 def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    x = widened(x)
-    factor = (mean(x * x, range(x.axis(axis), x.rank)) + epsilon).apply("RSQRT")
-    return (x * factor * widened(scale)).cast(scale.dtype)
+    return x * (mean(x * x, range(x.axis(axis), x.rank)) + epsilon).apply("RSQRT") * scale
 
 
 @translates("InstanceNormalization")
-@in_fp32
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return _standardized(x, range(2, x.rank), epsilon)[0] * scale.along(1, x.rank) + bias.along(1, x.rank)
 
 
+@translates("GroupNormalization")
+def group_norm(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, call: Call
+) -> Value:
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * math.prod(x.shape[2:]))
+    if call.node.version < 21:  # these versions have a scale and a bias for each group, not for each channel
+        return instance_norm(groups, scale, bias, epsilon=epsilon).reshape(*x.shape)
+    y = _standardized(groups, [2], epsilon)[0].reshape(*x.shape)
+    return y * scale.along(1, x.rank) + bias.along(1, x.rank)
+
+
+@translates("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
+    offsets = x - mean(x, axes)
+    return offsets / (mean(offsets * offsets, axes).apply("SQRT") + 1e-9)
+
+
 @translates("BatchNormalization")
 def batch_norm(
-    x: Value, *vectors: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+    x: Value, *vectors: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, call: Call
 ) -> list[Value]:
-    wide, (scale, bias, centre, variance), running = widened(x), (widened(v).along(1, x.rank) for v in vectors), []
-    if training_mode:
-        axes, old = [0, *range(2, x.rank)], (centre, variance)
-        centre = mean(wide, axes)
-        variance = mean((wide - centre) * (wide - centre), axes)
-        for before, now, like in zip(old, (centre, variance), vectors[2:], strict=True):
-            running.append((before * momentum + now * (1 - momentum)).reshape(*like.shape).cast(like.dtype))
-    return [((wide - centre) * (scale / (variance + epsilon).apply("SQRT")) + bias).cast(x.dtype), *running]
+    scale, bias, centre, variance = (vector.along(1, x.rank) for vector in vectors)
+    statistics = []
+    # Before opset 14, asking for the statistics is what turns training on.
+    if training_mode or (call.node.version < 14 and any(call.node.outputs[1:])):
+        axes, before = [0, *range(2, x.rank)], (centre, variance)
+        centre = mean(x, axes)
+        variance = mean((x - centre) * (x - centre), axes)
+        statistics = [
+            old * momentum + new * (1 - momentum) for old, new in zip(before, (centre, variance), strict=True)
+        ]
+        # What ONNX calls the saved variance is, in ONNX Runtime, the reciprocal of the standard deviation.
+        statistics += [centre, (variance + epsilon).apply("RSQRT")]
+    y = (x - centre) * (scale / (variance + epsilon).apply("SQRT")) + bias
+    return [y, *(each.reshape(each.size) for each in statistics)]
 
 
 @translates("LpNormalization")
-@in_fp32
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     length = norm(x, p, [axis])
     return length.equals(0).where(0, x / length)
 
 
 @translates("LRN")
-@in_fp32
 def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
     channels = x.shape[1]
     before, after = min((size - 1) // 2, channels), min(size // 2, channels)

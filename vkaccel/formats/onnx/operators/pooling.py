@@ -10,16 +10,27 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.indexing import take, take_along
 from vkaccel.formats.onnx.operators.normalization import norm
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
-from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, in_fp32, translates, widened
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, translates
 from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
 from vkaccel.formats.onnx.values import Value, check_table, emit, extremes, positions
 from vkaccel.graph.dtypes import INT32, INT64, Array
 
+
+def _spatial_axes(x: Value) -> range:
+    if 0 in x.shape[2:]:
+        raise ValueError(f"shape {list(x.shape)} has nothing to pool")
+    return range(2, x.rank)
+
+
 TRANSLATORS |= {
-    "GlobalAveragePool": in_fp32(lambda x: mean(x, range(2, x.rank))),
-    "GlobalLpPool": in_fp32(lambda x, *, p=2: norm(x, p, range(2, x.rank))),
-    "GlobalMaxPool": lambda x: x.reduce("MAX", range(2, x.rank)),
+    "GlobalAveragePool": lambda x: mean(x, _spatial_axes(x)),
+    "GlobalMaxPool": lambda x: x.reduce("MAX", _spatial_axes(x)),
 }
+
+
+@translates("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return norm(x, p, _spatial_axes(x))
 
 
 def _is_plain(x: Value, geometry: Sequence[Window]) -> bool:
@@ -106,13 +117,12 @@ def average_pool(
         )
     counts = _counts(geometry, bool(count_include_pad))
     if not _is_plain(x, geometry):
-        return (_patches(widened(x), geometry, 0).reduce("SUM", [-1], keep=False) / Value.of(counts)).cast(x.dtype)
+        return _patches(x, geometry, 0).reduce("SUM", [-1], keep=False) / Value.of(np.maximum(counts, 1))
     means, shares = _pooled("AVG_POOL2D", x, geometry), _counts(geometry, False) / counts
-    return means if (shares == 1).all() else (widened(means) * Value.of(shares)).cast(x.dtype)
+    return means if (shares == 1).all() else means * Value.of(shares)
 
 
 @translates("LpPool")
-@in_fp32
 def lp_pool(
     x: Value,
     *,

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.formats.onnx.operators.registry import translates, widened
+from vkaccel.formats.onnx.operators.registry import Call, translates
+from vkaccel.formats.onnx.precision import widened
 from vkaccel.formats.onnx.values import Value, emit, full
 from vkaccel.graph.dtypes import FP32, INT32, DType
 
@@ -36,8 +37,8 @@ def multiplied(a: Value, b: Value, dtype: DType, zero_points: Sequence[int] = (0
 
 
 @translates("MatMul")
-def matmul(a: Value, b: Value) -> Value:
-    return multiplied(a, b, a.dtype)
+def matmul(a: Value, b: Value, *, call: Call) -> Value:
+    return multiplied(a, b, call.sum_type(a.dtype))
 
 
 @translates("Gemm")
@@ -48,7 +49,7 @@ def gemm(
         return None
     a, b = (x.transpose((1, 0) if flag else (0, 1)) for x, flag in ((a, transA), (b, transB)))
     product = multiplied(a, b, FP32 if a.is_float else a.dtype) * alpha
-    return (product if c is None or beta == 0 else product + widened(c) * beta).cast(a.dtype)
+    return product if c is None or beta == 0 else product + widened(c) * beta
 
 
 @translates("Einsum")
@@ -72,7 +73,8 @@ def einsum(*operands: Value, equation: str) -> Value:
         later = {*output, *(label for term in terms[number + 1 :] for label in term)}
         x, labels = _contracted(x, labels, *_diagonal(wide[number], terms[number]), later)
     x, labels = _summed(x, labels, set(output))
-    return x.transpose([labels.index(label) for label in output]).cast(dtype)
+    result = x.transpose([labels.index(label) for label in output])
+    return result if result.is_float else result.cast(dtype)
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -113,5 +115,7 @@ def _contracted(
         ordered = x.expand([sizes[own] for own in labels]).transpose([labels.index(own) for g in groups for own in g])
         return ordered.reshape(*(math.prod(sizes[label] for label in group) for group in groups))
 
-    product = matmul(matrices(a, a_labels, batch, rows, inner), matrices(b, b_labels, batch, inner, columns))
+    product = multiplied(
+        matrices(a, a_labels, batch, rows, inner), matrices(b, b_labels, batch, inner, columns), a.dtype
+    )
     return product.reshape(*(sizes[label] for label in batch + rows + columns)), batch + rows + columns

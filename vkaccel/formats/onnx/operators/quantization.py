@@ -7,8 +7,9 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.convolution import convolved
 from vkaccel.formats.onnx.operators.elementwise import converted
 from vkaccel.formats.onnx.operators.products import multiplied
-from vkaccel.formats.onnx.operators.registry import translates, widened
+from vkaccel.formats.onnx.operators.registry import translates
 from vkaccel.formats.onnx.operators.windows import windows
+from vkaccel.formats.onnx.precision import widened
 from vkaccel.formats.onnx.protos import dtype_of
 from vkaccel.formats.onnx.values import Value, extremes
 from vkaccel.graph.dtypes import FLOATS, FP32, INT32, UINT8, UINT16

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, translates, widened
-from vkaccel.formats.onnx.values import Value, emit, integer, integers, without
-from vkaccel.graph.dtypes import FP32, INT32, INT64, is_wide
+from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, translates
+from vkaccel.formats.onnx.values import Value, emit, extremes, integer, integers, without
+from vkaccel.graph.dtypes import FP32, INT32, INT64, UINT64, is_wide, unsigned
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
@@ -13,13 +13,39 @@ def mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _real(x: Value) -> Value:
-    return widened(x) if x.is_float else x.cast(FP32)
+    return x if x.is_float else x.cast(FP32)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    largest = (x := _real(x)).reduce("MAX", axes)
-    shift = (abs(largest) < math.inf).where(largest, 0)
-    return (x - shift).apply("EXP").reduce("SUM", axes).apply("LOG") + shift
+    largest = x.reduce("MAX", axes)
+    if x.is_float:
+        shift = (abs(largest) < math.inf).where(largest, 0)
+        return (x - shift).apply("EXP").reduce("SUM", axes).apply("LOG") + shift
+    # The largest stays an integer, since FP32 would round it. The total is then cut toward zero.
+    gaps = (largest - x).bitcast(unsigned(x.dtype)).cast(FP32)
+    excess = (-gaps).apply("EXP").reduce("SUM", axes).apply("LOG")
+    floored = largest + excess.cast(x.dtype)
+    return floored + ((floored < 0) & (excess > 0)).cast(x.dtype)
+
+
+def _length(x: Value, axes: Sequence[int]) -> Value:
+    return (x * x).reduce("SUM", axes).apply("SQRT")
+
+
+def _whole_length(x: Value, axes: Sequence[int]) -> Value:
+    """Newton's method mends the FP32 root. The squares may wrap, since only their small difference counts.
+
+    That is exact up to 2**40. A longer vector is scaled down to that length first.
+    """
+    estimate = _length(x.cast(FP32), axes)
+    unit = (estimate * 2.0**-40).cast(INT64) + 1
+    terms = (abs(x).bitcast(UINT64) / unit.cast(UINT64) if x.dtype.itemsize == 8 else x).cast(INT64)
+    squares, root = (terms * terms).reduce("SUM", axes), (estimate / unit.cast(FP32)).cast(INT64)
+    for _ in range(2):
+        root = root + ((squares - root * root).cast(FP32) / (root.cast(FP32).maximum(1) * 2)).cast(INT64)
+    rest = squares - root * root
+    root = root - (rest < 0).cast(INT64) + (rest > root * 2).cast(INT64)
+    return (root.cast(UINT64) * unit.cast(UINT64)).minimum(extremes(x.dtype)[1])
 
 
 def _reduction(total: Callable[[Value, Sequence[int]], Value]) -> Translator:
@@ -35,15 +61,15 @@ def _reduction(total: Callable[[Value, Sequence[int]], Value]) -> Translator:
 
 _TOTALS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "L1": lambda x, axes: abs(x).reduce("SUM", axes),
-    "L2": lambda x, axes: (_real(x) * _real(x)).reduce("SUM", axes).apply("SQRT"),
+    "L2": lambda x, axes: _length(x, axes) if x.is_float else _whole_length(x, axes),
     "LogSum": lambda x, axes: _real(x).reduce("SUM", axes).apply("LOG"),
     "LogSumExp": _log_sum_exp,
     "Max": lambda x, axes: x.reduce("MAX", axes),
-    "Mean": lambda x, axes: mean(widened(x) if x.is_float or x.dtype.itemsize == 8 else x.cast(INT64), axes),
+    "Mean": lambda x, axes: mean(x if x.is_float or x.dtype.itemsize == 8 else x.cast(INT64), axes),
     "Min": lambda x, axes: x.reduce("MIN", axes),
     "Prod": lambda x, axes: x.reduce("PRODUCT", axes),
     "Sum": lambda x, axes: x.reduce("SUM", axes),
-    "SumSquare": lambda x, axes: (widened(x) * widened(x)).reduce("SUM", axes),
+    "SumSquare": lambda x, axes: (x * x).reduce("SUM", axes),
 }
 TRANSLATORS |= {f"Reduce{name}": _reduction(total) for name, total in _TOTALS.items()}
 
@@ -75,10 +101,10 @@ def _running(combine: Callable[[Value, Value], Value], neutral: int) -> Translat
             width = (-distance, distance) if reverse else (distance, -distance)
             return totals.pad([width if other == along else (0, 0) for other in range(x.rank)], neutral)
 
-        totals = shifted(widened(x), 1) if exclusive and x.size else widened(x)
+        totals = shifted(x, 1) if exclusive and x.size else x
         for power in range(max(x.shape[along] - 1, 0).bit_length()):
             totals = combine(totals, shifted(totals, 1 << power))
-        return totals.cast(x.dtype)
+        return totals
 
     return translate
 

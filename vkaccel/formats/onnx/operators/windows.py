@@ -23,9 +23,15 @@ class Window(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     @property
+    def travel(self) -> int:
+        """How far the window can move. It is negative if the window is larger than the padded input."""
+        return self.before + self.size + self.after - self.span
+
+    @property
     def outputs(self) -> int:
-        travel = self.before + self.size + self.after - self.span
-        count = max(0, (travel + (self.stride - 1) * self.rounds_up) // self.stride + 1)
+        if self.travel < 0:  # ONNX Runtime rounds toward zero, so a window less than a stride too large still counts
+            return int(self.size > 0 and -self.travel < self.stride)
+        count = (self.travel + (self.stride - 1) * self.rounds_up) // self.stride + 1
         return count - (self.rounds_up and (count - 1) * self.stride >= self.before + self.size)
 
     @property
@@ -50,7 +56,7 @@ def windows(
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * count
     found = []
     for fields in zip(x.shape[2:], kernel, strides or ones, dilations or ones, pads[:count], pads[count:], strict=True):
-        window = Window._make([*fields, bool(ceil_mode) and auto_pad == "NOTSET"])
+        window = Window._make([*fields, bool(ceil_mode) and upper is None])
         if upper is not None:
             total = max(0, (window.size - 1) // window.stride * window.stride + window.span - window.size)
             before = total // 2 if upper else total - total // 2
