@@ -1,12 +1,14 @@
 """Times vkaccel beside the best Vulkan peer and against the device's ceilings."""
 
 import argparse
+import os
 
 from rich.console import Console
 
 import vkaccel
 from benchmarks import tables
 from benchmarks.attention import attention
+from benchmarks.cpu_workers import spread_workers
 from benchmarks.cuda import cuda
 from benchmarks.networks import networks
 from benchmarks.replay import replay
@@ -37,6 +39,7 @@ def main() -> None:
 
     console = Console(width=200, markup=False, highlight=False)
     with vkaccel.Device() as device:
+        spread_workers(os.getpid())
         console.print(f"{device.info.name}; {device.info.driver}")
         for name in [options.table] if options.table else TABLES:
             console.print(TABLES[name](device, options))

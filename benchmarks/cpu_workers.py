@@ -1,4 +1,4 @@
-"""Gives each of lavapipe's compute threads a core of its own.
+"""Gives each of lavapipe's compute threads a core of its own, in every runtime that is timed.
 
 In a virtual machine, Linux often wakes them all on the core of the thread that woke them, and a dispatch ends before
 they are moved apart. A network then takes twice as long, or not, from one second to the next.

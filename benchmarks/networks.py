@@ -21,8 +21,8 @@ import numpy as np
 from rich.table import Table
 
 import vkaccel
+from benchmarks.cpu_workers import spread_workers
 from vkaccel.diagnostics.timing import duration, time_calls
-from vkaccel.native.cpu_workers import spread_workers
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED, MADE = ROOT.parent / "shared", ROOT / ".tools" / "networks"
@@ -79,7 +79,7 @@ def report(command: list, cache: str) -> dict:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         with subprocess.Popen(command, stdout=out, stderr=errors, env=os.environ | caches) as process:
             deadline = time.monotonic() + PATIENCE
-            # A peer's driver threads get a core each too, as vkaccel gives its own.
+            # Every runtime's driver threads get a core each.
             while process.poll() is None and time.monotonic() < deadline and not spread_workers(process.pid):
                 time.sleep(0.05)
             try:

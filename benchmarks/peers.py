@@ -10,7 +10,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, suppress
 
-from vkaccel.native.cpu_workers import spread_workers
+from benchmarks.cpu_workers import spread_workers
 
 TOLERANCE = 1e-4
 
@@ -32,7 +32,7 @@ class Worker:
         )
         stack.callback(self._process.kill)
         self._check()
-        spread_workers(self._process.pid)  # for a peer too, as vkaccel does for itself
+        spread_workers(self._process.pid)
 
     def finish(self) -> None:
         self._process.stdin.close()

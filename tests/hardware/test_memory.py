@@ -72,9 +72,9 @@ def test_a_bad_partial_write_changes_nothing(device, index, values):
     assert np.array_equal(tensor.numpy(), normal(0, 5, 4))
 
 
-@pytest.mark.parametrize("mirror_bytes", [0, 2**20])
-def test_arrays_and_constants_through_a_full_ring(device, mirror_bytes, monkeypatch):
-    monkeypatch.setattr(slot, "MIRROR_BYTES", mirror_bytes)
+@pytest.mark.parametrize("piece_bytes", [100, 2**20])
+def test_arrays_and_constants_through_a_full_ring(device, piece_bytes, monkeypatch):
+    monkeypatch.setattr(slot, "PIECE_BYTES", piece_bytes)
     b = normal(0, 1, 33, 45)
     program = vkaccel.load(matmul_graph(1, 21, 33, 45), device=device, constants={"b": b})
     jobs = [program.submit({"a": normal(seed, 1, 21, 33)}) for seed in range(11)]
@@ -103,7 +103,14 @@ def test_jobs_feed_each_other_through_tensors_without_waiting(device):
 
 def test_dlpack_shares_host_visible_memory_and_keeps_it_alive(device):
     tensor = device.tensor(normal(0, 3, 4), "host")
+    if not tensor._open_state().kind.coherent:
+        with pytest.raises(BufferError, match="not coherent"):
+            np.from_dlpack(tensor)
+        return
     view = np.from_dlpack(tensor)
+    vkaccel.load(identity_graph(3, 4), device=device).submit({"x": normal(1, 3, 4)}, out={"y": tensor}).result()
+    assert np.array_equal(view, normal(1, 3, 4))
+    tensor.write(normal(0, 3, 4))
     tensor.write(7, at=1)
     device.close()
     assert np.array_equal(view, np.where([[0], [1], [0]], 7, normal(0, 3, 4)))

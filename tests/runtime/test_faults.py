@@ -20,9 +20,8 @@ from vkaccel.native.api import vk
 X = np.arange(5000, dtype=np.float32)
 # What a device keeps for reuse until it is closed.
 SPARES = {"Buffer", "DeviceMemory", "Fence", "Semaphore"}
-# An allocation is tried again at its exact size, the cache is disposable, and a device that is closing has no caller.
+# An allocation is tried again at its exact size, and the cache is disposable.
 ABSORBED = {"vkCreateBuffer", "vkAllocateMemory", "vkBindBufferMemory", "vkMapMemory", "vkGetPipelineCacheData"}
-ABSORBED |= {"vkQueueWaitIdle"}
 
 
 def fallible():
@@ -57,8 +56,7 @@ def use(device):
     jobs = [program.submit({"x": x}) for x in (X, tensor)]
     assert all(np.array_equal(y, X) for y in (*(job.result()["y"] for job in jobs), tensor.numpy()))
     profile(device, plan, {"x": X}, 0)
-    program.submit({"x": X})
-    device._open_state().queue.drain()
+    program.submit({"x": X})  # this job is dropped
 
 
 @contextmanager
@@ -69,16 +67,18 @@ def failing(names, doomed=None, result=0):
     def spy(name, real):
         def call(*arguments):
             counts[name] += 1
-            if name in ("vkGetFenceStatus", "vkWaitForFences", "vkQueueWaitIdle") and (name, counts[name]) == doomed:
+            if name in ("vkGetFenceStatus", "vkWaitForFences") and (name, counts[name]) == doomed:
                 # The validation layer knows the truth, so work on a device that is said to be lost must have ended.
-                real(*arguments) if name == "vkQueueWaitIdle" else vk.vkDeviceWaitIdle(arguments[0])
+                vk.vkDeviceWaitIdle(arguments[0])
             return result if (name, counts[name]) == doomed else real(*arguments)
 
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        poll = vk.vkGetFenceStatus
-        patch.setattr(vk, "vkGetFenceStatus", lambda *a: poll(*a) if counts["vkWaitForFences"] else vk.VK_NOT_READY)
+        # Work seems to end only when it is waited for, so the calls that are made do not depend on timing.
+        wait = vk.vkWaitForFences
+        patch.setattr(vk, "vkGetFenceStatus", lambda *_: vk.VK_NOT_READY)
+        patch.setattr(vk, "vkWaitForFences", lambda *arguments: wait(*arguments[:-1], 2**63))
         for name in names:
             patch.setattr(vk, name, spy(name, getattr(vk, name)))
         yield counts
@@ -86,8 +86,9 @@ def failing(names, doomed=None, result=0):
 
 @pytest.mark.parametrize("result", ["VK_ERROR_OUT_OF_DEVICE_MEMORY", "VK_ERROR_DEVICE_LOST"])
 def test_every_call_can_fail(open_device, result):
-    with failing(fallible()) as totals, open_device() as device:
-        use(device)
+    with failing(fallible()) as totals:
+        use(device := open_device())
+    device.close()
     # The instance is made once for the process, and the last is called only after another has failed.
     once = {"vkCreateInstance", "vkEnumerateInstanceExtensionProperties", "vkDeviceWaitIdle"}
     assert fallible() - totals.keys() <= once | (set() if device.info.kind == "cpu" else {"vkCreateBufferView"})
@@ -97,17 +98,17 @@ def test_every_call_can_fail(open_device, result):
         for nth in sorted({1, min(2, total), (total + 1) // 2, total} | set(range(1, 12) if "Submit" in name else ())):
             device = error = None
             try:
-                with failing({name, "vkWaitForFences"}, (name, nth), getattr(vk, result)):
+                with failing({name}, (name, nth), getattr(vk, result)):
                     use(device := open_device())
             except vkaccel.DeviceError as raised:
                 error = type(raised)
-            # How often a fence is asked depends on timing, so a later call may never come.
-            assert error or name in ABSORBED or ("Fence" in name and nth > 1), f"call {nth} of {name} failed unnoticed"
+            assert error or name in ABSORBED, f"call {nth} of {name} failed unnoticed"
             if device is None:
                 continue
             counts = device._open_state().context.live_objects
             if error is vkaccel.OutOfMemoryError:
                 use(device)
+                device._open_state().queue.drain()
                 gc.collect()
                 assert (+counts).keys() <= SPARES | {"PipelineCache"}, f"call {nth} of {name}"
             elif error is not None:

@@ -1,8 +1,9 @@
 import asyncio
 import gc
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,9 +38,9 @@ def counted(monkeypatch, function):
 @pytest.fixture
 def gate(monkeypatch):
     """While it is shut, every job seems to be running still."""
-    opened, poll, wait = threading.Event(), vk.vkGetFenceStatus, vk.vkWaitForFences
+    opened, poll, block = threading.Event(), vk.vkGetFenceStatus, vk.vkWaitForFences
     monkeypatch.setattr(vk, "vkGetFenceStatus", lambda *a: poll(*a) if opened.is_set() else vk.VK_NOT_READY)
-    monkeypatch.setattr(vk, "vkWaitForFences", lambda *a: wait(*a) if opened.wait(a[-1] / 1e9) else vk.VK_TIMEOUT)
+    monkeypatch.setattr(vk, "vkWaitForFences", lambda *a: block(*a) if opened.wait(a[-1] / 1e9) else vk.VK_TIMEOUT)
     yield opened
     opened.set()
 
@@ -233,3 +234,35 @@ def test_a_dropped_job_pins_no_memory(own_device):
 def test_a_tensor_of_one_device_serves_a_program_of_another_on_the_same_gpu(selector):
     program = vkaccel.load(identity_graph(1), device=selector)
     assert program.run({"x": vkaccel.Device(program.device.info).tensor([3.0])})["y"] == 3
+
+
+def test_a_timeout_holds_while_another_thread_waits_for_a_slot(own_device, gate):
+    program = vkaccel.load(identity_graph(1), device=own_device)
+    jobs = [program.submit({"x": [0]}) for _ in range(RING_SLOTS)]
+
+    async def main():
+        asyncio.get_running_loop().call_later(0.02, gate.set)  # which a blocked loop would never get to
+        return await program.run_async({"x": [7]})
+
+    with ThreadPoolExecutor() as pool:
+        waiting = [
+            pool.submit(call) for call in (partial(program.run, {"x": [1]}), own_device._open_state().queue.drain)
+        ]
+        assert not wait(waiting, 0.05).done
+        for call in (partial(program.run, {"x": [2]}), jobs[0].result):
+            assert isinstance(pool.submit(call, timeout=0.01).exception(30), TimeoutError)
+        assert pool.submit(asyncio.run, main()).result(30)["y"] == 7
+
+
+def test_large_copies_stop_at_the_deadline_and_go_on_later(any_memory_device, monkeypatch):
+    monkeypatch.setattr("vkaccel.runtime.slot.PIECE_BYTES", 400)
+    program, x = vkaccel.load(identity_graph(2, 500), device=any_memory_device), normal(0, 2, 500)
+    with pytest.raises(TimeoutError):
+        program.run({"x": x}, timeout=0)
+    job = program.submit({"x": x})
+    any_memory_device._open_state().queue.drain()
+    for _ in range(9):
+        with pytest.raises(TimeoutError):
+            job.result(0)
+    assert np.array_equal(job.result(0)["y"], x)
+    assert np.array_equal(asyncio.run(program.run_async({"x": x}))["y"], x)

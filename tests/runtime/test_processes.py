@@ -73,15 +73,12 @@ def test_a_forked_child_gets_an_error_and_the_parent_lives(selector):
     assert done.stdout.count("cannot be used after fork") == 4
 
 
-def test_only_lavapipes_compute_threads_are_tied_to_cores(device):
-    if "llvmpipe" not in device.info.name or not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) != 2:
-        pytest.skip("it is for lavapipe on two cores")
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads have no affinity here")
+def test_no_thread_is_tied_to_a_core(selector):
     done = run_python(
-        """
-        import os, vkaccel
-        device, cores = vkaccel.Device("llvmpipe"), os.sched_getaffinity(0)
-        masks = [os.sched_getaffinity(int(tid)) for tid in os.listdir("/proc/self/task")]
-        assert sorted(core for mask in masks if mask != cores for core in mask) == sorted(cores)
+        f"""{BUSY}
+        job.result()
+        assert all(os.sched_getaffinity(int(tid)) == os.sched_getaffinity(0) for tid in os.listdir("/proc/self/task"))
         """
     )
     assert done.returncode == 0, done.stderr

@@ -6,7 +6,6 @@ from collections.abc import Hashable
 
 from vkaccel.native.adapters import Adapter
 from vkaccel.native.context import Context, in_process
-from vkaccel.native.cpu_workers import spread_workers
 from vkaccel.native.memory import Allocator, Buffer
 from vkaccel.native.pipelines import Pipelines
 from vkaccel.native.queue import Queue
@@ -16,8 +15,6 @@ from vkaccel.native.transfer import Transfers
 class Backend:
     def __init__(self, adapter: Adapter) -> None:
         self.context = Context(adapter)
-        if adapter.info.kind == "cpu":
-            spread_workers(os.getpid())
         self.queue = Queue(self.context)
         self.allocator = Allocator(self.context, self.queue.reap)
         self.pipelines = Pipelines(self.context)

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from vkaccel.lowering.plan import round_up
 from vkaccel.native import memory_types
 from vkaccel.native.api import Handle, Structs, vk
 from vkaccel.native.context import Context, when_collected
+from vkaccel.native.deadline import in_time, time_left
 
 BLOCK_BYTES = 64 * 2**20
 # The most that Vulkan lets a device ask of a binding's offset or of a flushed range.
@@ -94,9 +94,10 @@ class Buffer:
         self.place = (block.serial_number, offset)
         self.last_use: Work | None = None
 
-    def settle(self, timeout: float = math.inf) -> bool:
-        """Whether what is submitted next will come after all earlier uses."""
-        return self.last_use is None or self.last_use.settle(timeout)
+    def settle(self) -> None:
+        """Waits until what is submitted next will come after all earlier uses."""
+        if self.last_use is not None:
+            in_time(self.last_use.settle(time_left()))
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

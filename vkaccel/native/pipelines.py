@@ -1,7 +1,6 @@
 """Compute pipelines, shared by everything on a device that runs the same Kernel."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from vkaccel.lowering.limits import FULL_SUBGROUPS
 from vkaccel.lowering.plan import Kernel
 from vkaccel.native.api import Structs, vk
 from vkaccel.native.context import Context
+from vkaccel.native.deadline import Lock
 from vkaccel.native.pipeline_cache import PipelineCache
 from vkaccel.spirv import Module
 
@@ -80,7 +80,7 @@ class Pipeline:
 class Pipelines:
     def __init__(self, context: Context) -> None:
         self._context, self._cache = context, PipelineCache(context)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._shaders = weakref.WeakValueDictionary[Module, Shader]()
         self._pipelines = weakref.WeakValueDictionary[Kernel, Pipeline]()
 

@@ -4,13 +4,13 @@ import math
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from time import perf_counter
 
 from vkaccel.errors import DeviceError
 from vkaccel.native.api import Handle, Structs, vk
 from vkaccel.native.commands import Recording
 from vkaccel.native.context import Context
+from vkaccel.native.deadline import in_time, time_left
 from vkaccel.native.memory import Buffer, Work
 
 # Waking a sleeping thread takes longer than a small graph runs, so a wait starts by spinning.
@@ -79,6 +79,10 @@ class Submission:
             context.check(result, "running a job")
         self.release()
         return True
+
+    @property
+    def ended(self) -> bool:
+        return self._lease is None
 
     def settle(self, timeout: float) -> bool:
         return True
@@ -160,7 +164,7 @@ class Queue:
     def reap(self, wait: bool) -> None:
         """Lets go of what ended work holds."""
         if wait:
-            self.drain()
+            self.drain(time_left())
         with self._lock:
             self._forget_ended()
 
@@ -168,12 +172,18 @@ class Queue:
         while self._pending and self._pending[0].wait(0):
             self._pending.popleft()
 
-    def drain(self) -> None:
-        """Waits for all work. It raises nothing, since a lost device has stopped too."""
+    def drain(self, timeout: float = math.inf) -> None:
+        """Waits for the work submitted so far. A lost device has stopped too, so that is no error."""
         with self._lock:
-            if self._pending:
-                result = vk.vkQueueWaitIdle(self._handle)
-                with suppress(DeviceError):
-                    self._context.check(result, "running a job")
-            while self._pending:
-                self._pending.pop().release()
+            pending, deadline = list(self._pending), perf_counter() + timeout
+        # Other threads may go on submitting meanwhile.
+        for submission in pending:
+            try:
+                in_time(submission.wait(deadline - perf_counter()))
+            except DeviceError:
+                with self._lock:
+                    vk.vkDeviceWaitIdle(self._context.handle)
+                submission.release()
+        with self._lock:
+            while self._pending and self._pending[0].ended:
+                self._pending.popleft()

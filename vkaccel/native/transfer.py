@@ -8,6 +8,7 @@ from vkaccel.graph.dtypes import Array
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.native.commands import Barrier, Copy, Recording
 from vkaccel.native.context import Context
+from vkaccel.native.deadline import in_time, time_left
 from vkaccel.native.memory import Allocator, Buffer
 from vkaccel.native.queue import Batch, Queue
 
@@ -22,8 +23,7 @@ def current_view(buffer: Buffer, like: Array | TensorSpec) -> Array:
     """A mapped Buffer's values, once the jobs that use it have ended."""
     buffer.block.context.ensure_usable()
     if buffer.last_use is not None:
-        buffer.last_use.wait()
-    buffer.flush()  # or invalidating would drop what was written through an earlier view
+        in_time(buffer.last_use.wait(time_left()))
     buffer.invalidate()
     return typed_view(buffer, like)
 
@@ -65,7 +65,7 @@ class Transfers:
 
     def _run(self, copy: Copy) -> None:
         recording = Recording(self._context, [Barrier(), copy, Barrier(later="compute copy host")])
-        self._queue.submit([Batch([recording])], held=copy).wait(spin=True)
+        in_time(self._queue.submit([Batch([recording])], held=copy).wait(time_left(), spin=True))
 
 
 def _in_loads(spans: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int, int]]]:

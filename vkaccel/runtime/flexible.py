@@ -57,9 +57,9 @@ class FlexibleProgram(Program):
     def reset_variables(self) -> None:
         self._open_state()
 
-    def _submit(self, inputs: Mapping[str, Any] | None, out: Mapping[str, Tensor] | None, deadline: float) -> Job:
+    def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
         program, values = self._specialized({} if inputs is None else inputs)
-        return program._submit(values, out, deadline)
+        return program.submit(values, out)
 
     def _specialized(self, inputs: Mapping[str, Any]) -> tuple[Program, dict[str, Array | Tensor]]:
         plans: Any = self._open_state()

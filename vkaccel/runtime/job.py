@@ -2,14 +2,15 @@
 
 import math
 import numbers
-import threading
 import weakref
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 
 from vkaccel.errors import InputError
+from vkaccel.native.deadline import Lock, in_time, time_left, within
 from vkaccel.native.memory import Work
-from vkaccel.runtime.slot import Port, Slot
+from vkaccel.runtime.slot import Download, Port, Slot
 from vkaccel.runtime.steering import Steering
 from vkaccel.runtime.tensor import Tensor
 
@@ -25,19 +26,15 @@ def seconds(timeout: float | None) -> float:
     return math.inf if timeout is None else timeout
 
 
-def still_running(timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"the job is still running after {timeout} s")
-
-
 class Job:
     """Made by `Program.submit`. It keeps its buffers alive until it ends, even if it is dropped."""
 
-    def __init__(self, work: Work, slot: Slot, outputs: Mapping[str, Port | Tensor], brief: bool) -> None:
+    def __init__(self, work: Work, slot: Slot, outputs: dict[str, Port | Tensor], brief: bool) -> None:
         self._work, self._brief = work, brief
         self._slot: Slot | None = slot
-        self._outputs: Mapping[str, Any] = outputs
+        self._outputs: dict[str, Any] = outputs
         self._failure: str | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
         slot.work, slot.job = work, weakref.ref(self)
 
     def done(self) -> bool:
@@ -54,40 +51,43 @@ class Job:
 
         Raises TimeoutError after `timeout` seconds. The job then goes on, and can be asked again.
         """
-        if not self._collect(seconds(timeout)):
-            raise still_running(timeout)
+        try:
+            self._collect() if timeout is None else within(seconds(timeout), self._collect)
+        except TimeoutError:
+            raise TimeoutError(f"the job is still running after {timeout} s") from None
         if self._failure is not None:
             raise InputError(self._failure)
         return dict(self._outputs)
 
-    def _collect(self, timeout: float = math.inf) -> bool:
+    def _collect(self) -> None:
         """Once the work has ended, moves the outputs out and frees the slot."""
-        if not self._work.wait(timeout, self._brief):
-            return False
+        in_time(self._work.wait(time_left(), self._brief))
         with self._lock:
-            if (slot := self._slot) is not None:
-                if slot.status is not None:
-                    cancelled = isinstance(self._work, Steering) and self._work.cancelled
-                    self._failure = "the job was cancelled, so it has no result" if cancelled else slot.status.fault()
-                if self._failure is None:
-                    self._outputs = {
-                        name: out.take() if type(out) is Port else out for name, out in self._outputs.items()
-                    }
-                slot.work = self._slot = None
-        return True
+            if (slot := self._slot) is None:
+                return
+            if slot.status is not None:
+                cancelled = isinstance(self._work, Steering) and self._work.cancelled
+                self._failure = "the job was cancelled, so it has no result" if cancelled else slot.status.fault()
+            for name in self._outputs if self._failure is None else ():
+                while type(out := self._outputs[name]) in (Port, Download):
+                    self._outputs[name] = out.take()
+            slot.work = self._slot = None
 
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:
         import asyncio  # slow to import, and whoever awaits has it already
 
         clock = asyncio.get_running_loop().time
         start, steered = clock(), isinstance(self._work, Steering)
-        while not self._work.wait(_STEERING_SECONDS * steered, self._brief):
+        while True:
+            ended = self._work.wait(_STEERING_SECONDS * steered, self._brief)
+            if ended:
+                with suppress(TimeoutError):  # large outputs come out a piece at a time
+                    return self.result(0)
             waited = clock() - start
             # The event loop cannot sleep for less than a millisecond, so until then it only yields.
-            pause = 0 if steered or waited < 0.002 else min(waited / 10, _LONGEST_POLL_SECONDS)
+            pause = 0 if ended or steered or waited < 0.002 else min(waited / 10, _LONGEST_POLL_SECONDS)
             try:
                 yield from asyncio.sleep(pause).__await__()
             except asyncio.CancelledError:
                 self.cancel()
                 raise
-        return self.result()

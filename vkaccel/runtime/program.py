@@ -1,12 +1,11 @@
 """A graph that is ready to run on a device."""
 
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,11 +16,12 @@ from vkaccel.graph.dtypes import Array
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.plan import Plan
 from vkaccel.native.backend import Backend
+from vkaccel.native.deadline import Lock, in_time, time_left, within
 from vkaccel.native.memory import Buffer
 from vkaccel.native.pipelines import Progress
 from vkaccel.native.stopwatch import Stopwatch
 from vkaccel.runtime.device import Device
-from vkaccel.runtime.job import Job, seconds, still_running
+from vkaccel.runtime.job import Job, seconds
 from vkaccel.runtime.recipe import Recipe
 from vkaccel.runtime.recorder import Recorder
 from vkaccel.runtime.residents import Residents
@@ -37,25 +37,20 @@ _BRIEF_CPU_WORK = 10**6
 _turns = weakref.WeakKeyDictionary[object, weakref.WeakValueDictionary["Program", Any]]()
 
 
-def _in_time(ended: bool) -> None:
-    if not ended:
-        raise TimeoutError("the time ran out before the run could start, because an earlier job is still running")
-
-
 class _Loaded:
     def __init__(self, backend: Backend, plan: Plan, residents: Residents) -> None:
         self.backend, self.residents = backend, residents
         self.plan = replace(plan, constants={})  # the weights are on the device now
         self.steered = len(plan.stages) > 1
         self.variables = [self.residents.buffers[storage] for storage in plan.variables]
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self._ring = deque([Slot(backend, plan, Recorder(backend, plan, self.residents))])  # least recently used first
 
     def working_bytes(self) -> int:
         slots = self._ring.copy()
         return len({slot.recorder for slot in slots}) * sum(self.plan.arena.pool_sizes) + sum(s.nbytes for s in slots)
 
-    def free_slot(self, deadline: float) -> Slot:
+    def free_slot(self) -> Slot:
         """When every slot is taken, this waits for the oldest job and moves its outputs out."""
         for slot in self._ring:
             if slot.work is None:
@@ -67,9 +62,9 @@ class _Loaded:
                 recorder = Recorder(self.backend, self.plan, self.residents) if self.steered else slot.recorder
                 self._ring.append(slot := Slot(self.backend, self.plan, recorder))
             elif (job := slot.job()) is not None:
-                _in_time(job._collect(deadline - perf_counter()))
+                job._collect()
             elif (work := slot.work) is not None:
-                _in_time(work.wait(deadline - perf_counter()))
+                in_time(work.wait(time_left()))
         self._ring.remove(slot)
         self._ring.append(slot)
         return slot
@@ -99,44 +94,43 @@ class Program(Resource[_Loaded]):
 
         A timeout, which raises TimeoutError, or an interrupt cancels any control flow that is left.
         """
-        deadline = perf_counter() + seconds(timeout)
-        job = self._submit(inputs, None, deadline)
+        return self._run(inputs, None) if timeout is None else within(seconds(timeout), self._run, inputs, timeout)
+
+    def _run(self, inputs: Mapping[str, Any] | None, timeout: float | None) -> dict[str, Array]:
+        job = self.submit(inputs)
         try:
-            if timeout is not None and not job._collect(deadline - perf_counter()):
-                raise still_running(timeout)
-            return job.result()
+            return job.result(timeout)
         except BaseException:
             job.cancel()
             raise
 
-    def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
-        """Starts a run. Arrays are copied before this returns; Tensors are bound, and `out` Tensors receive outputs."""
-        return self._submit(inputs, out, math.inf)
-
     async def run_async(
         self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None
     ) -> dict[str, Any]:
-        """As `await submit(...)`, but while the ring of jobs is full, it lets the event loop go on."""
+        """As `await submit(...)`, but whatever `submit` would wait for, the event loop goes on."""
         import asyncio  # slow to import, and whoever awaits has it already
 
         loop_turns = _turns.setdefault(asyncio.get_running_loop(), weakref.WeakValueDictionary())
         async with loop_turns.setdefault(self, asyncio.Semaphore(RING_SLOTS)):
             await asyncio.sleep(0)  # or many tasks whose jobs end at once would hold up the loop together
-            while True:
-                try:
-                    job = self._submit(inputs, out, -math.inf)
-                except TimeoutError:  # threads, or the jobs of cancelled tasks, have the slots
-                    await asyncio.sleep(0.001)
-                else:
-                    return await job
+            job, patience = None, 1.0
+            with suppress(TimeoutError):
+                job = within(-math.inf, self.submit, inputs, out)
+            # A thread does the waiting, in bounded turns so that it does not long outlive a cancelled task.
+            while job is None:
+                with suppress(TimeoutError):
+                    job = await asyncio.to_thread(within, patience, self.submit, inputs, out)
+                patience *= 2
+            return await job
 
-    def _submit(self, inputs: Mapping[str, Any] | None, out: Mapping[str, Tensor] | None, deadline: float) -> Job:
+    def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
+        """Starts a run. Arrays are copied before this returns; Tensors are bound, and `out` Tensors receive outputs."""
         loaded = self._open_state()
         values = self._checked_inputs({} if inputs is None else inputs)
         targets = {} if out is None else self._checked_targets(out, values)
         with loaded.lock:
             loaded.backend.context.ensure_usable()
-            slot = loaded.free_slot(deadline)
+            slot = loaded.free_slot()
             buffers, uploads, downloads, shared = [], [], [], loaded.variables.copy()
             outputs: dict[str, Port | Tensor] = {}
             for spec, value in zip(self.inputs, values, strict=True):
@@ -160,8 +154,7 @@ class Program(Resource[_Loaded]):
                 if port.copy:
                     downloads.append(port.copy)
             for buffer in shared:
-                _in_time(buffer.settle(deadline - perf_counter()))
-                buffer.flush()
+                buffer.settle()
             if slot.status is not None:
                 slot.status.clear()
                 buffers.append(slot.status.buffer)

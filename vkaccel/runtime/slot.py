@@ -1,13 +1,18 @@
 """The memory through which one job's NumPy inputs and outputs pass."""
 
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from vkaccel.graph.dtypes import Array
 from vkaccel.graph.ir import TensorSpec
 from vkaccel.lowering.plan import Plan, padded
 from vkaccel.native.backend import Backend
 from vkaccel.native.commands import Copy
+from vkaccel.native.deadline import in_time, time_left
 from vkaccel.native.memory import Work
 from vkaccel.native.transfer import typed_view
 from vkaccel.runtime.recorder import Recorder
@@ -15,39 +20,65 @@ from vkaccel.runtime.recorder import Recorder
 if TYPE_CHECKING:
     from vkaccel.runtime.job import Job
 
-# Where the device's memory is its own, a slot keeps this much host memory, whose copies run as part of the job.
-# Larger tensors go through the device's bounded staging, which waits for the queue.
-MIRROR_BYTES = 128 * 2**20
+# The host copies about this much between looks at the deadline.
+PIECE_BYTES = 2**22
+
+
+def _pieces(target: Array, source: Array) -> Iterator[tuple[Array, Array]]:
+    if target.nbytes <= PIECE_BYTES:
+        yield target, source
+        return
+    rows = PIECE_BYTES * len(target) // target.nbytes
+    for first in range(0, len(target), rows or 1):
+        at = slice(first, first + rows) if rows else first
+        yield from _pieces(target[at], source[at])
+
+
+def _copy(pieces: deque[tuple[Array, Array]]) -> None:
+    """At least one piece is copied, so that a caller who keeps trying gets to the end."""
+    while pieces:
+        np.copyto(*pieces[0])
+        pieces.popleft()
+        in_time(not pieces or time_left() > 0)
 
 
 class Port:
-    """One input or output: the buffer that kernels bind, and the host's way to it."""
+    """One input or output: the buffer that kernels bind, and the host's way to it.
 
-    def __init__(self, backend: Backend, spec: TensorSpec, is_output: bool, mirror_room: int) -> None:
-        self._transfers, self._spec = backend.transfers, spec
-        self.buffer = backend.allocator.allocate(padded(spec.nbytes), "device")
-        direct = self.buffer.kind.cached if is_output else self.buffer.kind.visible
+    Where the device's memory is its own, that way is a mirror in the host's. Its copy runs as part of the job.
+    """
+
+    def __init__(self, backend: Backend, spec: TensorSpec, is_output: bool) -> None:
+        self.buffer = self._host = backend.allocator.allocate(padded(spec.nbytes), "device")
         self.copy: Copy | None = None
-        self._host = self.buffer if direct else None
-        if not direct and 0 < spec.nbytes <= mirror_room:
+        if not (self.buffer.kind.cached if is_output else self.buffer.kind.visible):
             self._host = backend.allocator.allocate(spec.nbytes, "host")
             ends = (self.buffer, self._host) if is_output else (self._host, self.buffer)
-            self.copy = Copy(*ends, [(0, 0, spec.nbytes)])
-        if self._host is not None:
-            self._view = typed_view(self._host, spec)
+            self.copy = Copy(*ends, [(0, 0, spec.nbytes)]) if spec.nbytes else None
+        self._view = typed_view(self._host, spec)
 
     def put(self, values: Array) -> None:
-        if self._host is None:
-            self._transfers.upload(self.buffer, values)
-        else:
+        if values.nbytes <= PIECE_BYTES:
             self._view[...] = values
-            self._host.flush()
+        else:
+            _copy(deque(_pieces(self._view, values)))
+        self._host.flush()
+
+    def take(self) -> "Array | Download":
+        self._host.invalidate()
+        return self._view.copy() if self._view.nbytes <= PIECE_BYTES else Download(self._view)
+
+
+class Download:
+    """A large output on its way out of a Port. A timeout pauses it."""
+
+    def __init__(self, view: Array) -> None:
+        self._array = np.empty_like(view)
+        self._pieces = deque(_pieces(self._array, view))
 
     def take(self) -> Array:
-        if self._host is None:
-            return self._transfers.download(self.buffer, self._spec)
-        self._host.invalidate()
-        return self._view.copy()
+        _copy(self._pieces)
+        return self._array
 
 
 class Status:
@@ -80,7 +111,6 @@ class Slot:
     def __init__(self, backend: Backend, plan: Plan, recorder: Recorder) -> None:
         self._backend, self.recorder = backend, recorder
         self._ports: dict[tuple[str, bool], Port] = {}
-        self._mirror_room = MIRROR_BYTES
         self.nbytes = 0  # of its ports
         self.status = None if plan.status is None else Status(backend, plan.status.spec, plan.faults)
         # The work that is using the slot, and its Job, unless the caller has dropped that.
@@ -91,7 +121,6 @@ class Slot:
         """Made on first use, so that a tensor that is always bound as a Tensor takes no memory here."""
         port = self._ports.get((spec.name, is_output))
         if port is None:
-            port = self._ports[spec.name, is_output] = Port(self._backend, spec, is_output, self._mirror_room)
-            self._mirror_room -= spec.nbytes if port.copy else 0
+            port = self._ports[spec.name, is_output] = Port(self._backend, spec, is_output)
             self.nbytes += spec.nbytes
         return port

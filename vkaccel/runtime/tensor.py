@@ -61,6 +61,8 @@ class Tensor(Resource[Buffer]):
             raise BufferError(f"{self.memory} memory is not visible to the host here; use memory='host' or .numpy()")
         if self.dtype.isbuiltin != 1:
             raise BufferError(f"DLPack cannot carry {self.dtype}; use .numpy()")
+        if not buffer.kind.coherent:  # the view would miss what the device writes, and the device what the host does
+            raise BufferError(f"{self.memory} memory is not coherent here, so a view would go stale; use .numpy()")
         return current_view(buffer, self._spec).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
