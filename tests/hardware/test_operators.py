@@ -9,7 +9,7 @@ import pytest
 import vkaccel
 from tests.random_graphs import FAMILIES, random_use
 from tests.reference import assert_agrees
-from tests.support import TIGHT_BUDGETS, normal, run_guarded
+from tests.support import TIGHT_BUDGETS, normal, optimized, run_guarded
 from vkaccel.lowering import lower
 from vkaccel.passes import prepare
 
@@ -98,3 +98,32 @@ def test_an_index_out_of_range_is_an_error_and_touches_nothing(device, limits, o
                 job.result()
         assert (before.numpy() == 7).all() and (after.numpy() == 7).all()
         assert np.isfinite(program.run(inputs | {"indices": [[0, 4], [2, 1]]})["y"]).all()
+
+
+@pytest.mark.parametrize("budget", BUDGETS[:2], ids=["whole", "split"])
+@pytest.mark.parametrize("at", [0, -1])
+def test_intdiv_by_zero_is_an_error(device, limits, budget, at):
+    a, b = np.arange(9001, dtype=np.int32), np.full(9001, -7, np.int32)
+    assert np.array_equal(run(device, replace(limits, **budget), "INTDIV", a, b), -(a // 7))
+    b[at] = 0
+    with pytest.raises(vkaccel.InputError, match="INTDIV 'y': integer division by zero; the divisor 'x1'"):
+        run(device, replace(limits, **budget), "INTDIV", a, b, name="y")
+
+
+@pytest.mark.parametrize("constants", [{}, {"b": [3, 1]}, {"a": [7, 8], "b": [3, 1]}], ids=str)
+def test_intdiv_by_zero_is_not_folded_or_fused_away(device, constants):
+    builder = vkaccel.GraphBuilder()
+    a, b = (builder.input(name, (2,), np.int32) for name in "ab")
+    graph = builder.build(builder.add(builder.intdiv(a, builder.sub(b, builder.constant([1], np.int32)), name="y"), a))
+    program = vkaccel.load(graph, device=device, constants=constants)
+    with pytest.raises(vkaccel.InputError, match="INTDIV 'y': integer division by zero"):
+        program.run({name: x for name, x in {"a": [7, 8], "b": [3, 1]}.items() if name not in constants})
+
+
+def test_intdiv_by_a_nonzero_constant_fuses_and_has_no_check(device):
+    builder = vkaccel.GraphBuilder()
+    quotient = builder.intdiv(builder.input("a", (2,), np.int32), builder.constant([2, -3], np.int32))
+    graph = builder.build(builder.add(quotient, quotient, name="y"))
+    plan = lower(optimized(prepare(graph)), device.limits)
+    assert len(plan.dispatches) == 1
+    assert run_guarded(device, plan, {"a": np.int32([7, 8])})["y"].tolist() == [6, -4]

@@ -141,7 +141,7 @@ PUBLIC_RULES: dict[str, Rule] = {
     **_all("MAXIMUM MINIMUM", _binary(*_NUMBERS, **_NAN_MODE)),
     **_all("EQUAL GREATER GREATER_EQUAL", _binary(*_NUMBERS, result="bool")),
     "ARITHMETIC_RIGHT_SHIFT": _binary(*_INTS, round=False),
-    "INTDIV": _binary(INT32),
+    "INTDIV": Rule("input1:T input2:T -> T", _each(INT32), infer.broadcast, faults=1),
     "POW": _binary(*REALS),
     "MUL": Rule(
         "input1:T input2:T shift:int8!=0 -> R",
@@ -193,9 +193,10 @@ PUBLIC_RULES: dict[str, Rule] = {
         _each(*REALS),
         attention_shapes.backward,
         _ATTENDING,
+        faults=1,
         custom=True,
     ),
-    "MERGE_ATTENTION": Rule("outs:T lses:real", _each(*REALS), attention_shapes.merge, custom=True),
+    "MERGE_ATTENTION": Rule("outs:T lses:real", _each(*REALS), attention_shapes.merge, faults=1, custom=True),
     "PAGED_ATTENTION": Rule(
         "q:T k_cache:real v_cache:real block_table:int32 context_lens:int32 -> R",
         _typings("T R", *product(REALS, REALS)),
@@ -208,7 +209,7 @@ PUBLIC_RULES: dict[str, Rule] = {
 # What ONNX needs besides. Only its importer writes these, and it gives any operator any type that makes sense.
 RULES = PUBLIC_RULES | {
     **_all("ATAN LOG1P ROUND SQRT", _unary()),
-    **_all("DIV REMAINDER", _binary()),  # integers divide toward zero
+    **_all("DIV REMAINDER", _binary()),  # integers divide toward zero; unlike INTDIV, DIV checks nothing
     "CONVERT": _unary(),  # a cast as in C
     "BITCAST": Rule("input1:T -> R", [], infer.bitcast),
     "STRIDED_SLICE": Rule("input1:T -> T", [], infer.strided_slice, {"box": REQUIRED}),

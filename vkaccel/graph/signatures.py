@@ -66,7 +66,7 @@ class Rule:
     # Checks the ERROR_IF conditions. It gives the results' shape, or the results if the signature lists none.
     infer: Callable[["Call"], Shape | list[TensorSpec]]
     attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults, in the order of TOSA's schema
-    faults: int = 0  # the kinds of bad index that a run can meet
+    faults: int = 0  # the kinds of bad value that a run can meet
     custom: bool = False  # TOSA lacks it, so files hold it as CUSTOM
 
     @cached_property

@@ -18,6 +18,7 @@ from vkaccel.lowering.attention.paged import lower_paged_attention
 from vkaccel.lowering.convolution import lower_convolution, lower_transpose_convolution
 from vkaccel.lowering.copying import copied
 from vkaccel.lowering.elementwise import FORMULAS, lower_elementwise
+from vkaccel.lowering.faults import lower_integer_division
 from vkaccel.lowering.fft import lower_fft
 from vkaccel.lowering.fused import lower_fused
 from vkaccel.lowering.limits import DeviceLimits
@@ -47,6 +48,7 @@ LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
     "FFT2D": lower_fft,
     "GATHER": layout.gather,
     "IDENTITY": layout.identity,
+    "INTDIV": lower_integer_division,
     "MATMUL": lower_matmul,
     "MAX_POOL2D": lower_max_pool,
     "MERGE_ATTENTION": lower_merge,

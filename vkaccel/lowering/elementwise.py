@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from vkaccel.graph.dtypes import BOOL, FLOATS, FP32, INT8, INT32, INT48, UINT64, DType, is_wide, unsigned
+from vkaccel.graph.dtypes import BOOL, FLOATS, FP32, INT8, INT32, INT48, UINT64, DType, Shape, is_wide, unsigned
 from vkaccel.lowering.copying import axes_of, dense
 from vkaccel.lowering.formula import Formula, Number, Step, compiled, number, rounded, step
 from vkaccel.lowering.launch import Launch, divisor
@@ -28,6 +28,13 @@ def evaluate(planner: Planner, formula: Formula, target: View) -> None:
         return launch.items("map", launch.rows * launch.runs, {}, {"runs": divisor(launch.runs)})
 
     planner.emit(axes_of(target.shape), build)
+
+
+def evaluated(planner: Planner, formula: Formula, shape: Shape) -> View:
+    """A new FP32 tensor that holds the formula's values."""
+    target = planner.scratch("intermediate", shape, FP32)
+    evaluate(planner, formula, target)
+    return target
 
 
 def operand(planner: Planner, view: View, shape: tuple[int, ...]) -> Formula:
@@ -59,6 +66,11 @@ def extreme(which: str, dtype: DType, nan_mode: str) -> str:
 def clamped(x: Formula, low: float, high: float, dtype: DType = INT32, nan_mode: str = "PROPAGATE") -> Formula:
     floored = step(extreme("MAX", dtype, nan_mode), x, number(low, dtype))
     return step(extreme("MIN", dtype, nan_mode), floored, number(high, dtype))
+
+
+def magnitude(x: Formula) -> Formula:
+    """The absolute value of a float."""
+    return step("AND", x, Number(~_SIGN))
 
 
 def saturated(x: Formula, dtype: DType) -> Formula:
@@ -111,11 +123,7 @@ def _clamp(node: Node, operands: Sequence[Formula]) -> Formula:
 
 def _abs(node: Node, operands: Sequence[Formula]) -> Formula:
     (x,) = operands
-    return (
-        step("AND", x, Number(~_SIGN))
-        if node.result.dtype in FLOATS
-        else step("INT_MAX", x, step("INT_SUB", Number(0), x))
-    )
+    return magnitude(x) if node.result.dtype in FLOATS else step("INT_MAX", x, step("INT_SUB", Number(0), x))
 
 
 def _negate(node: Node, operands: Sequence[Formula]) -> Formula:
@@ -218,7 +226,7 @@ FORMULAS: dict[str, Rule] = {
     "CONVERT": _convert,
     "GREATER": _greater,
     "GREATER_EQUAL": _greater_equal,
-    "INTDIV": _exact("INT_DIV"),
+    "INTDIV": _by_type("DIV"),
     "LOGICAL_LEFT_SHIFT": _shift_left,
     "LOGICAL_NOT": lambda node, operands: step("XOR", operands[0], Number(1)),
     "LOGICAL_RIGHT_SHIFT": _shift_right,

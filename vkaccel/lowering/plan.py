@@ -99,7 +99,7 @@ class Plan:
     # The int32 words that the host reads: the condition, then for each fault whether it happened, and the
     # low and high halves of the value.
     status: Storage | None
-    faults: tuple[tuple[str, str], ...]  # the message before and after the value
+    faults: tuple[tuple[str, str | None], ...]  # the message before and after the value; None if it shows no value
     arena: Arena
     stages: tuple[Stage, ...]
     # For each site that tuning can change: the candidates, of which the first is the default, and the operators there.

@@ -58,7 +58,7 @@ class Planner:
         self.constants: dict[Storage, Callable[[], Array]] = {}
         self.variables: dict[str, tuple[View, Array]] = {}
         self.status = self.scratch("status", (1 + 3 * most_faults,), INT32)
-        self.faults: list[tuple[str, str]] = []
+        self.faults: list[tuple[str, str | None]] = []
         self.source: Operator | None = None  # what is being lowered
         self.choices: dict[str, tuple[tuple[str, ...], set[Operator | None]]] = {}
         self.needed: set[str] = set()  # the tensors that something reads
@@ -112,8 +112,8 @@ class Planner:
         self.choices.setdefault(site, (tuple(named), set()))[1].add(self.source)
         return named.get(self.limits.tuned.get(site, ""), candidates[0])
 
-    def fault(self, before: str, after: str) -> int:
-        """Where in the status a kernel reports a bad value, which goes between the two parts of the message."""
+    def fault(self, before: str, after: str | None = None) -> int:
+        """Where in the status a kernel reports a bad value. If the message has two parts, the value goes between."""
         self.faults.append((f"{self.source}: {before}", after))
         return 3 * len(self.faults) - 2
 

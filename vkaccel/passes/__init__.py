@@ -11,7 +11,13 @@ from vkaccel.graph.validate import validate, with_subgraphs
 from vkaccel.passes.attention import fuse_attention
 from vkaccel.passes.folding import Evaluator, fold_constants
 from vkaccel.passes.fusion import fuse, skip_widening
-from vkaccel.passes.simplify import absorb_pads, drop_dead_operators, join_reshapes, merge_duplicates
+from vkaccel.passes.simplify import (
+    absorb_pads,
+    drop_dead_operators,
+    drop_divisor_checks,
+    join_reshapes,
+    merge_duplicates,
+)
 
 
 def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
@@ -22,6 +28,7 @@ def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
 
 def optimize(graph: Graph, evaluate: Evaluator | None, strict: bool = False) -> Graph:
     """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs; None folds nothing."""
+    graph = drop_divisor_checks(graph)
     graph = graph if evaluate is None else fold_constants(graph, evaluate)
 
     def optimized(inner: Graph) -> Graph:

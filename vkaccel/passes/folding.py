@@ -35,7 +35,7 @@ def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
             sum(graph.tensors[name].nbytes for name in names) for names in (operator.inputs, operator.outputs)
         )
         modest = given <= max(_MODEST_BYTES, _MOST_GROWTH * taken)
-        # A bad index is an error of the run that meets it, and a branch may never be taken.
+        # A bad index or divisor is an error of the run that meets it, and a branch may never be taken.
         pure = not (operator.stateful or operator.subgraphs or RULES[operator.kind].faults)
         if modest and pure and known.issuperset(operator.inputs):
             known.update(operator.outputs)

@@ -30,7 +30,8 @@ _POINTWISE = (
     inference.table,
     inference.rescale,
 )
-ELEMENTWISE = {kind for kind, rule in RULES.items() if rule.infer in _POINTWISE} - RESHAPES
+# An operator that checks an operand needs it in memory.
+ELEMENTWISE = {kind for kind, rule in RULES.items() if rule.infer in _POINTWISE and not rule.faults} - RESHAPES
 _WIDENING = ELEMENTWISE | REDUCTIONS | {"ARGMAX", "AVG_POOL2D", "MAX_POOL2D"}
 
 # About what a micro-program holds. Lowering takes a group apart again if it does not fit.

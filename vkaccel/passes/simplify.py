@@ -37,6 +37,17 @@ def merge_duplicates(graph: Graph) -> Graph:
     return replace(graph, operators=tuple(operators))
 
 
+def drop_divisor_checks(graph: Graph) -> Graph:
+    """An INTDIV by a constant with no zero cannot fail, so it becomes a DIV, which folds and fuses."""
+
+    def is_safe(operator: Operator) -> bool:
+        divisor = graph.constants.get(operator.inputs[1]) if operator.kind == "INTDIV" else None
+        return divisor is not None and bool(divisor.all())
+
+    operators = (replace(operator, kind="DIV") if is_safe(operator) else operator for operator in graph.operators)
+    return replace(graph, operators=tuple(operators))
+
+
 def join_reshapes(graph: Graph) -> Graph:
     """A RESHAPE reads past another, which might need a copy that the two together do not."""
     sources: dict[str, str] = {}

@@ -84,7 +84,7 @@ class Download:
 class Status:
     """The words in which kernels report a condition and faults."""
 
-    def __init__(self, backend: Backend, spec: TensorSpec, faults: tuple[tuple[str, str], ...]) -> None:
+    def __init__(self, backend: Backend, spec: TensorSpec, faults: tuple[tuple[str, str | None], ...]) -> None:
         self.buffer, self._faults = backend.allocator.allocate(padded(spec.nbytes), "host"), faults
         self._words = typed_view(self.buffer, spec)
 
@@ -103,7 +103,7 @@ class Status:
         for number, (before, after) in enumerate(self._faults):
             happened, low, high = words[1 + 3 * number : 4 + 3 * number]
             if happened:
-                return f"{before} {high << 32 | low % 2**32} {after}"
+                return before if after is None else f"{before} {high << 32 | low % 2**32} {after}"
         return None
 
 

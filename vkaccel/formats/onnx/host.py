@@ -14,6 +14,12 @@ def _divided(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
+def _divided_by_nonzero(a: Array, b: Array) -> Any:
+    if not b.all():
+        raise ZeroDivisionError
+    return _divided(a, b)
+
+
 def put(rows: Array, offsets: Array, updates: Array) -> Array:
     result = rows.copy()
     result[0, offsets[0]] = updates[0]
@@ -35,6 +41,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "FLOOR": np.floor,
     "GREATER": np.greater,
     "GREATER_EQUAL": np.greater_equal,
+    "INTDIV": _divided_by_nonzero,
     "LOG": np.log,
     "MAXIMUM": np.maximum,
     "MINIMUM": np.minimum,

@@ -6,6 +6,7 @@ what follows can work on the axes as they lie. That is how a network in NCHW com
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -64,6 +65,7 @@ class Value:
             return self.known
         if self.origins:
             raise NeedsValues(frozenset(spec.name for spec in self.origins))
+        _refuse_division_by_zero()
         raise UnsupportedError("a shape or an axis depends on values that only the device computes")
 
     def number(self) -> float | None:
@@ -280,9 +282,10 @@ def emit(
     most = host.MOST_ELEMENTS if all(x.dtype in STORABLE for x in operands) and dtype in STORABLE else MAX_POSITIONS
     if on_host is not None and size <= most:
         if all(x.known is not None for x in operands):
-            with np.errstate(all="ignore"):
+            # A division by zero is left to the device, since it is an error only of a run that reaches it.
+            with np.errstate(all="ignore"), suppress(ZeroDivisionError):
                 return Value.of(np.asarray(on_host(*(x.known for x in operands))).astype(dtype, copy=False))
-        if all(x.origins is not None for x in operands):
+        elif all(x.origins is not None for x in operands):
             origins = frozenset[TensorSpec]().union(*(x.origins or () for x in operands))
     draft = current_draft.get()
     specs = [x.spec() for x in operands]
@@ -373,6 +376,14 @@ def _reduced(x: Value, kind: str, axis: int) -> Value:
         )
     on_host = (lambda a: host.REDUCTIONS[kind](a, axis, keepdims=True)) if x.size <= host.MOST_ELEMENTS else None
     return emit(f"REDUCE_{kind}", [x], shape, x.dtype, on_host, axis=axis)
+
+
+def _refuse_division_by_zero() -> None:
+    """Such a division has no result on the host, so it is the likely reason why a shape is not known."""
+    draft = current_draft.get()
+    for operator in draft.operators:
+        if operator.kind == "INTDIV" and not np.all(draft.constants.get(operator.inputs[1], 1)):
+            raise ZeroDivisionError(f"a shape or an axis is unknown after an integer division by zero in {operator}")
 
 
 def _refuse(dtype: DType) -> Any:

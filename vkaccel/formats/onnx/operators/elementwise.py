@@ -21,6 +21,12 @@ def _binary(function: Translator) -> Translator:
     return lambda a, b: function(a, b)
 
 
+def _quotient(a: Value, b: Value) -> Value:
+    """INTDIV checks its divisor, which is needless if that is known to hold no zero."""
+    cannot_fail = a.is_float or (b.known is not None and b.known.all())
+    return a / b if cannot_fail else elementwise("INTDIV", a, b)
+
+
 for _kind in (
     "Atan",
     "Ceil",
@@ -40,7 +46,7 @@ for _kinds, _function in {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": operator.truediv,
+    "Div": _quotient,
     "And BitwiseAnd": operator.and_,
     "Or BitwiseOr": operator.or_,
     "Xor BitwiseXor": operator.xor,
@@ -186,7 +192,7 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 
 @translates("Mod")
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = elementwise("REMAINDER", a, b) if a.is_float else a - a / b * b
+    rest = elementwise("REMAINDER", a, b) if a.is_float else a - _quotient(a, b) * b
     if fmod or a.dtype.kind == "u":
         return rest
     zero = (b < 0).where(Value.of(-0.0 if a.is_float else 0, a.dtype), 0)
