@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support import normal
 from vkaccel.diagnostics.oracles import attention_weights, for_each_head
 from vkaccel.graph import dtypes as t
 
@@ -36,6 +37,12 @@ def backward(grad_out, q, k, v, out, **options):
         repeated = tuple(axis for axis, size in enumerate((1, 1, 1, 1, *bias.shape)[-4:]) if size == 1)
         gradients.append(ds.sum(repeated).reshape(bias.shape))
     return gradients
+
+
+def as_added_in_fp32(bias, q, k):
+    """The bias that gives, in float64, the scores that FP32 gives. Under -1e9, FP32 rounds all the products away."""
+    products = q.astype(np.float64) @ for_each_head(k, q).swapaxes(2, 3) * q.shape[3] ** -0.5
+    return (products + bias.astype(np.float64)).astype(np.float32) - products
 
 
 def paged(q, k_cache, v_cache, block_table, context_lens, scale=None):
@@ -82,6 +89,12 @@ def random_call(seed):
         "scale": pick(None, 0.1, -0.05),
     }
     return operands, {name: value for name, value in options.items() if value is not None}
+
+
+def exact_operands(dtype=t.FP32, width=16):
+    """q, k, v and grad_out. The products of q and k are exact in FP32, so any order of summing rounds a score alike."""
+    q, k = (np.round(4 * x) / 4 for x in (normal(0, 2, 4, 12, 16), normal(1, 2, 2, 20, 16)))
+    return [x.astype(dtype) for x in (q, k, normal(2, 2, 2, 20, width), normal(3, 2, 4, 12, width))]
 
 
 def paged_call(seed, heads, key_heads, dim, block, lengths, capacity=None, dtype=t.BF16, width=None):

@@ -3,12 +3,13 @@
 import os
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import vkaccel
 from tests import attention_reference as reference
-from tests.attention_reference import assert_close, paged_call, random_call
+from tests.attention_reference import assert_close, exact_operands, paged_call, random_call
 from tests.passes.test_attention import spelled_out
 from tests.support import normal, optimized, run_guarded
 from vkaccel.graph import dtypes as t
@@ -84,6 +85,35 @@ def test_rows_that_are_masked_or_far_below_zero(device, limits, keys):
     assert not out[0].any() and lse[0] == -np.inf
     assert_close(out[1:3], np.stack([v[0, 0].mean(0), v[0, 0, -1]]))
     assert lse[2] == -6e4 and np.isnan(out[3]).all()
+
+
+def huge_biases(dtype):
+    """For each of 12 queries, what all its keys have added."""
+    largest = float(ml_dtypes.finfo(dtype).max)
+    rows = [0, -1e4, -1e5, -1e6, -3e7, -1e9, 1e4, 1e9, -largest, largest, 0, -5000]
+    return np.clip(rows, -largest, largest)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "options", "chunk"),
+    [
+        (t.FP32, 2, {"causal": "top_left", "mask": normal(5, 12, 20) < 0.5}, 320),
+        (t.FP16, 16, {"causal": "bottom_right"}, 2**20),
+        (t.BF16, 16, {}, 2**20),
+    ],
+    ids=["masked chunks", "causal fp16", "bf16"],
+)
+def test_gradients_of_rows_under_a_huge_bias(device, limits, monkeypatch, dtype, width, options, chunk):
+    monkeypatch.setattr(backward, "_CHUNK_SCORES", {"cpu": chunk, "gpu": chunk})
+    monkeypatch.setattr(backward, "_LEAST_ROWS", 16)
+    q, k, v, grad = exact_operands(dtype, width)
+    operands, bias = {"q": q, "k": k, "v": v}, (huge_biases(dtype) + normal(4, 2, 4, 12, 20)).astype(dtype)
+    out, lse = run(device, limits, "ATTENTION", operands, bias=bias, **options)
+    given = operands | {"grad_out": grad, "out": out}
+    results = run(device, limits, "ATTENTION_BACKWARD", given | {"lse": lse}, bias=bias, **options)
+    expected = reference.backward(**given, bias=reference.as_added_in_fp32(bias, q, k), **options)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted)
 
 
 @pytest.mark.parametrize("dtype", [t.FP32, t.FP16], ids=str)

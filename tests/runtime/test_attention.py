@@ -9,7 +9,7 @@ import pytest
 
 import vkaccel
 from tests import attention_reference as reference
-from tests.attention_reference import assert_close, paged_call
+from tests.attention_reference import assert_close, exact_operands, paged_call
 from tests.support import normal
 from vkaccel.graph import dtypes as t
 from vkaccel.lowering import lower
@@ -48,6 +48,60 @@ def test_shards_add_up_to_the_whole(device):
     whole = sum(dq), np.concatenate(dk, 2), np.concatenate(dv, 2), np.concatenate(dbias)
     for result, expected in zip(whole, reference.backward(GRAD, Q, K, V, out, bias=bias, mask=mask), strict=True):
         assert_close(result, expected)
+
+
+SHARDS = (slice(0, 10), slice(10, 20))
+
+
+def merge_shards(device, q, k, v, bias):
+    parts = [
+        vkaccel.attention(q, k[:, :, s], v[:, :, s], bias=bias[:, s], return_lse=True, device=device) for s in SHARDS
+    ]
+    return vkaccel.merge_attention(*zip(*parts, strict=True), device=device)
+
+
+def shard_gradients(device, shard, q, k, v, grad, bias, out, lse):
+    k, v, bias = k[:, :, shard], v[:, :, shard], bias[:, shard]
+    return vkaccel.attention_backward(grad, q, k, v, out, lse, bias=bias, device=device)[:3]
+
+
+def test_a_shard_that_outweighs_the_other_merges_and_gives_its_gradients(device):
+    (q, k, v, grad), least = exact_operands(), np.finfo(np.float32).min
+    pairs = [(0, 0), (0, -1e9), (least, 0), (-1e4, 0), (-1e9, -np.inf), (-2e9, -1e9), (-1e4, -1e9), (0, 1e9)]
+    pairs += [(-np.inf, least), (-np.inf, -np.inf), (-1e4, -1e4 - 40), (-50, -50)]
+    bias = np.float32(pairs).repeat(10, 1)
+    added = reference.as_added_in_fp32(bias, q, k)
+    out, lse = merge_shards(device, q, k, v, bias)
+    assert_close(out, reference.forward(q, k, v, bias=added)[0])
+
+    dq, dk, dv = zip(*(shard_gradients(device, s, q, k, v, grad, bias, out, lse) for s in SHARDS), strict=True)
+    results = sum(dq), np.concatenate(dk, 2), np.concatenate(dv, 2)
+    for result, wanted in zip(results, reference.backward(grad, q, k, v, out, bias=added)[:3], strict=True):
+        assert_close(result, wanted)
+
+
+@pytest.mark.parametrize("huge", [-1e4, -1e9, np.finfo(np.float32).min, 1e9])
+def test_shards_that_tie_under_a_huge_bias_are_refused(device, huge):
+    (q, k, v, grad), bias = exact_operands(), np.zeros((12, 20), np.float32)
+    bias[7] = huge
+    with pytest.raises(vkaccel.InputError, match=r"MERGE_ATTENTION.*cannot be weighed.*mask="):
+        merge_shards(device, q, k, v, bias)
+
+    out, lse = vkaccel.attention(q, k, v, bias=bias, return_lse=True, device=device)
+    with pytest.raises(vkaccel.InputError, match=r"ATTENTION_BACKWARD.*these keys alone.*mask="):
+        shard_gradients(device, SHARDS[0], q, k, v, grad, bias, out, lse)
+
+    grad[:, :, 7] = 0  # the row's weights then do not matter
+    dv = shard_gradients(device, SHARDS[0], q, k, v, grad, bias, out, lse)[2]
+    assert_close(dv, reference.backward(grad, q, k, v, out, bias=bias)[2][:, :, SHARDS[0]])
+
+
+def test_a_shard_with_the_same_values_as_the_other_is_told_by_its_total(device):
+    (q, k, v, grad), bias = exact_operands(), np.full((12, 20), -1e4, np.float32)
+    v[:] = 1
+    out, lse = vkaccel.attention(q, k, v, bias=bias, return_lse=True, device=device)
+    with pytest.raises(vkaccel.InputError, match="these keys alone"):
+        shard_gradients(device, SHARDS[0], q, k, v, grad, bias, out, lse)
 
 
 def test_tensors_in_give_tensors_out_and_lists_work(device):

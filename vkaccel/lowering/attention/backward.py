@@ -3,6 +3,7 @@
 With P = exp(scores - lse) and dS = P * (grad_out @ v' - sum(grad_out * out)):
     dq = dS @ k * scale        dk' = q' @ dS * scale        dv' = grad_out' @ P        dbias = dS, summed
 Only a chunk of P and dS exists at a time. The chunks add up in a fixed order, so every run gives the same bits.
+A bias can make lse too coarse to normalize P. Each row of P then has a factor, from coarse.py.
 """
 
 import math
@@ -13,10 +14,11 @@ import numpy as np
 
 from vkaccel.graph.dtypes import FP32, INT32, Shape
 from vkaccel.graph.ir import TensorSpec
+from vkaccel.lowering.attention.coarse import Renormalizer
 from vkaccel.lowering.attention.operands import by_score, diagonal_of, grouped, scale_of
 from vkaccel.lowering.copying import dense, reshaped
-from vkaccel.lowering.elementwise import evaluate
-from vkaccel.lowering.formula import OWN, Formula, Number, number, step
+from vkaccel.lowering.elementwise import evaluate, evaluated
+from vkaccel.lowering.formula import OWN, Formula, Number, number, step, with_views
 from vkaccel.lowering.matmul import multiply_matrices
 from vkaccel.lowering.plan import round_up
 from vkaccel.lowering.planner import Node, Planner
@@ -39,15 +41,16 @@ def lower_attention_backward(node: Node) -> list[View]:
 
     # Per row: its log-sum-exp, raised to infinity if it has no keys so that its weights are zero, and its delta.
     empty = step("FLOAT_EQUAL", lse, number(-math.inf, FP32))
-    shifts = _stored(planner, step("SELECT", empty, number(math.inf, FP32), lse), lse.shape)
+    shifts = evaluated(planner, step("SELECT", empty, number(math.inf, FP32), lse), lse.shape)
     deltas = planner.scratch("deltas", lse.shape, FP32)
-    reduce(planner, _stored(planner, step("FLOAT_MUL", grad, out), out.shape), "FLOAT_ADD", deltas, OWN)
+    reduce(planner, evaluated(planner, step("FLOAT_MUL", grad, out), out.shape), "FLOAT_ADD", deltas, OWN)
 
     k_across, v_across = (dense(planner, view.transposed(_TRANSPOSED)) for view in (k, v))
-    dk_across, dv_across = (_stored(planner, Number(0), view.shape) for view in (k_across, v_across))
+    dk_across, dv_across = (evaluated(planner, Number(0), view.shape) for view in (k_across, v_across))
     dq, wants_dbias = planner.scratch(*node.results[0]), node.results[3].name in planner.needed
     bias_shape = (1, 1, 1, 1, *node.results[3].shape)[-4:]
-    dbias = _stored(planner, Number(0), bias_shape) if wants_dbias else planner.scratch(*node.results[3])
+    dbias = evaluated(planner, Number(0), bias_shape) if wants_dbias else planner.scratch(*node.results[3])
+    renormalizer = Renormalizer(planner, v, lse) if bias else None
 
     for rows in _chunks(q.shape[:4], keys, diagonal is not None, _CHUNK_SCORES[planner.limits.kernel_class]):
         seen = range(keys if diagonal is None else min(max(rows[2].stop + diagonal, 1), keys))
@@ -71,13 +74,22 @@ def lower_attention_backward(node: Node) -> list[View]:
         excess = step("FLOAT_SUB", OWN, of_rows(deltas).with_axis(4, len(seen)))
         q_rows, grad_rows = (_matrices(planner, of_rows(view)) for view in (q, grad))
         _multiply(planner, q_rows, of_keys(k_across, 3), p, weight)
+        scaled_grad = grad_rows
+        if renormalizer:  # the factor goes into what P multiplies, which spares rewriting P
+            _multiply(planner, p, of_keys(renormalizer.probes, 2), of_rows(renormalizer.sums), OWN)
+            factor = evaluated(planner, with_views(renormalizer.factor, of_rows), shape[:4])
+            excess = step("FLOAT_MUL", excess, factor.with_axis(4, len(seen)))
+            scaled = step("FLOAT_MUL", of_rows(grad), factor.with_axis(4, grad.shape[4]))
+            scaled_grad = _matrices(planner, evaluated(planner, scaled, of_rows(grad).shape))
         _multiply(planner, grad_rows, of_keys(v_across, 3), ds, step("FLOAT_MUL", p, excess))
         _multiply(planner, ds, of_keys(k, 2), of_rows(grouped(dq, key_heads)), step("FLOAT_MUL", OWN, scale))
-        for left, right, sums in ((q_rows, ds, of_keys(dk_across, 3)), (grad_rows, p, of_keys(dv_across, 3))):
+        for left, right, sums in ((q_rows, ds, of_keys(dk_across, 3)), (scaled_grad, p, of_keys(dv_across, 3))):
             _multiply(planner, left.transposed((0, 2, 1)), right, sums, step("FLOAT_ADD", OWN, sums))
         if wants_dbias:
             _add_up(planner, ds, grouped(dbias.broadcast(scores), key_heads).part((*rows, seen)))
 
+    if renormalizer:
+        renormalizer.check(grad, out)
     dk, dv = (dense(planner, view.transposed(_TRANSPOSED)) for view in (dk_across, dv_across))
     dk = _result(planner, step("FLOAT_MUL", dk, scale), node.results[1])
     dv, dbias = (
@@ -100,10 +112,6 @@ def _chunks(shape: Shape, keys: int, causal: bool, most_scores: int) -> Iterator
         for size, count in zip(shape, counts, strict=True)
     )
     return product(*spans)
-
-
-def _stored(planner: Planner, formula: Formula, shape: Shape) -> View:
-    return _result(planner, formula, TensorSpec("gradient", shape, FP32))
 
 
 def _result(planner: Planner, formula: Formula, spec: TensorSpec) -> View:

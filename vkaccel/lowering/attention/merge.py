@@ -3,6 +3,7 @@
 import math
 
 from vkaccel.graph.dtypes import FP32
+from vkaccel.lowering.attention.coarse import check_shards
 from vkaccel.lowering.copying import axes_of, copied, with_contiguous_rows
 from vkaccel.lowering.formula import number
 from vkaccel.lowering.launch import Launch, Operand, divisor
@@ -18,6 +19,7 @@ def lower_merge(node: Node) -> list[View]:
         copied(planner, view) if 2 * len(view.bounds) * view.dtype.itemsize > planner.limits.least_range else view
         for view in (outs.transposed((1, 2, 3, 0, 4)), lses.transposed((1, 2, 3, 0)).with_axis(4))
     )
+    check_shards(planner, statistics.transposed(range(4)))
     wanted_lse = lse if node.results[1].name in planner.needed else None
     merge(planner, with_contiguous_rows(planner, parts), statistics, out, wanted_lse, 0.0)
     return [out, lse]
