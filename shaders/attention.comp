@@ -163,7 +163,7 @@ void find_weights() {
     UNROLLED(row, ROWS) {
         precise float drop = largest[row] - totals[row];
         precise vec4 below = weights[row] - totals[row];
-        float kept = exp(drop);
+        float kept = drop == 0 ? 1 : exp(drop);  // exp(0) may be 3 ULP off, which would compound over the tiles
         largest[row] = totals[row];
         weights[row] = exp(below);
         shares[row] = shares[row] * kept + (weights[row].x + weights[row].y + (weights[row].z + weights[row].w));

@@ -29,7 +29,8 @@ void work(uint item) {
     for (uint shard = 0; shard < geometry.shards; shard++) {
         float score = F(load_element(STATISTICS, statistic).low.x), raised = max(largest, score);
         precise vec2 below = vec2(largest, score) - raised;
-        float kept = exp(below.x), weight = exp(below.y) * (HAS_TOTALS ? F(load_element(STATISTICS, statistic + 1).low.x) : 1);
+        float kept = below.x == 0 ? 1 : exp(below.x);  // exp(0) may be 3 ULP off, which would compound over the shards
+        float weight = exp(below.y) * (HAS_TOTALS ? F(load_element(STATISTICS, statistic + 1).low.x) : 1);
         vec4 values = F(load_run(PARTS, part, 4).quads[0].low);
         sums = sums * kept + (weight == 0 ? vec4(0) : weight * values);
         total = total * kept + weight;

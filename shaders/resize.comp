@@ -36,6 +36,7 @@ Neighbours neighbours(Sampling axis, uint result) {
     ivec2 displacements = clamp(int(whole) + ivec2(-1, 0), 0, axis.last) * axis.pitch;
     uvec2 weights = uvec2(axis.unit.value - part, part);
     if (OPCODE == OP_FLOAT_ADD) weights = BITS(vec2(ivec2(weights)) / float(axis.unit.value));
+    if (OPCODE == OP_FLOAT_ADD && part == 0) weights.x = ONE;  // a quotient may be inexact, and a sample on a pixel must not be
     return Neighbours(displacements, weights, 2 * part >= axis.unit.value ? displacements.y : displacements.x);
 }
 

@@ -72,6 +72,8 @@ void find_total(uint number, uint word, uint row, int first) {
         }
     }
     totals[number] = quad(with_other_sharers(opcode, combine_lanes(opcode, total)).low.xxxx);
+    if (USES(OP_MEAN)) means[number] = divide(F(totals[number].low), vec4(row_length));
+    if (USES(OP_RECIPROCAL_TOTAL)) reciprocal_totals[number] = divide(vec4(1), F(totals[number].low));
 }
 
 void main() {

@@ -1,4 +1,5 @@
 // Every scalar operation, written once. Lowering reads the opcodes from this file.
+#include "division.glsl"
 #include "functions.glsl"
 #include "wide.glsl"
 
@@ -137,6 +138,12 @@ vec4 to_float_odd(ivec4 n) {
     return vec4(mix(n, sticky, greaterThan(uvec4(abs(n)), uvec4(1 << 24))));
 }
 
+// SPIR-V leaves the behaviour undefined for a divisor of 0, and for the least integer over -1, which wraps here.
+ivec4 int_divide(ivec4 i, ivec4 j) {
+    bvec4 trivial = lessThan(uvec4(j + 1), uvec4(2));
+    return mix(i / mix(j, ivec4(1), trivial), -i, equal(j, ivec4(-1)));
+}
+
 // A bit for each opcode that the program has. It lets the compiler drop the others before it unrolls the steps.
 layout(constant_id = 44) const uint OPCODES_0 = ~0u;
 layout(constant_id = 45) const uint OPCODES_1 = ~0u;
@@ -149,17 +156,17 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     vec4 x = F(a.low), y = F(b.low);
     ivec4 i = ivec4(a.low), j = ivec4(b.low);
     // Without `precise`, a driver may rewrite across steps: (x + c) - c to x, or x * y + x * z to x * (y + z).
-    precise vec4 sum = x + y, difference = x - y, product = x * y, ratio = x / y, reciprocal = 1.0 / x;
+    precise vec4 sum = x + y, difference = x - y, product = x * y;
     switch (opcode) {
     CASE(OP_FLOAT_ADD, quad(sum))
     CASE(OP_FLOAT_SUB, quad(difference))
     CASE(OP_FLOAT_MUL, quad(product))
-    CASE(OP_FLOAT_DIV, quad(ratio))
+    CASE(OP_FLOAT_DIV, quad(divide(x, y)))
     CASE(OP_FLOAT_EQUAL, quad(equal(x, y)))
     CASE(OP_FLOAT_GREATER, quad(greaterThan(x, y)))
     CASE(OP_FLOAT_GREATER_EQUAL, quad(greaterThanEqual(x, y)))
     CASE(OP_INT_SUB, quad(i - j))
-    CASE(OP_INT_DIV, quad(i / mix(j, ivec4(1), equal(j, ivec4(0)))))
+    CASE(OP_INT_DIV, quad(int_divide(i, j)))
     CASE(OP_INT_EQUAL, quad(equal(i, j)))
     CASE(OP_INT_GREATER, quad(greaterThan(i, j)))
     CASE(OP_INT_GREATER_EQUAL, quad(greaterThanEqual(i, j)))
@@ -181,7 +188,7 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     CASE(OP_TO_FLOAT_ODD, quad(to_float_odd(i)))
     CASE(OP_CEIL, quad(with_sign(ceil(x), x)))
     CASE(OP_FLOOR, quad(with_sign(floor(x), x)))
-    CASE(OP_RECIPROCAL, quad(reciprocal))
+    CASE(OP_RECIPROCAL, quad(divide(vec4(1), x)))
     CASE(OP_RSQRT, quad(inversesqrt(x)))
     CASE(OP_EXP, quad(exponential(x)))
     CASE(OP_LOG, quad(logarithm(x)))
@@ -192,7 +199,7 @@ Quad apply(uint opcode, Quad a, Quad b, Quad c) {
     CASE(OP_TANH, quad(hyperbolic_tangent(x)))
     CASE(OP_SIGMOID, quad(sigmoid(x)))
     CASE(OP_ERF, quad(error_function(x)))
-    CASE(OP_SQRT, quad(sqrt(x)))
+    CASE(OP_SQRT, quad(square_root(x)))
     CASE(OP_ROUND_EVEN, quad(with_sign(roundEven(x), x)))
     CASE(OP_ATAN, quad(arc_tangent(x)))
     CASE(OP_FLOAT_REMAINDER, quad(float_remainder(x, y)))

@@ -1,6 +1,6 @@
 // Float functions that are within a few units in the last place over all of FP32. GLSL's own are not.
 //
-// The polynomials are minimax fits on the ranges named. None relies on a fused multiply-add.
+// The polynomials are minimax fits on the ranges named. None relies on a fused multiply-add, or on an exact quotient.
 
 vec4 with_sign(vec4 magnitude, vec4 source) {
     return F(BITS(magnitude) & ~SIGN | BITS(source) & SIGN);
@@ -48,12 +48,13 @@ vec4 logarithm_past_one(vec4 x) {
     return mix(logarithm(sum) * mix(x / added, vec4(1), equal(x, added)), x, equal(sum, vec4(1)));
 }
 
-// TOSA leaves a negative base undefined, but exporters square with POW, so whole exponents work as they do in C.
+// TOSA leaves a negative base undefined, but exporters square with POW, so every special case is as in C.
 vec4 power(vec4 x, vec4 y) {
     vec4 magnitude = exponential(y * logarithm(abs(x)));
     magnitude = mix(magnitude, vec4(1), equal(abs(x), vec4(1)));
     vec4 signed_result = mix(magnitude, with_sign(magnitude, x), equal(fract(0.5 * y), vec4(0.5)));
-    vec4 result = mix(signed_result, F(uvec4(NOT_A_NUMBER)), bvec4(uvec4(lessThan(x, vec4(0))) & uvec4(notEqual(y, floor(y)))));
+    bvec4 finite_negative = lessThan(BITS(x) - (SIGN + 1), uvec4(INFINITE - 1));
+    vec4 result = mix(signed_result, F(uvec4(NOT_A_NUMBER)), bvec4(uvec4(finite_negative) & uvec4(notEqual(y, floor(y)))));
     return mix(result, vec4(1), equal(y, vec4(0)));
 }
 
@@ -81,7 +82,8 @@ vec4 turned_sine(vec4 x, uint turns) {
 
     // The fraction is signed, and goes to float in pieces that convert exactly.
     ivec4 fraction = ivec4(top << 2);
-    precise vec4 quarters = vec4(fraction >> 8) + (vec4(ivec4((top & 63) << 18 | middle >> 14)) + vec4(ivec4(middle & 0x3FFF)) / 16384.0) / 16777216.0;
+    precise vec4 tail = vec4(ivec4((top & 63) << 18 | middle >> 14)) + vec4(ivec4(middle & 0x3FFF)) * (1.0 / 16384.0);
+    precise vec4 quarters = vec4(fraction >> 8) + tail * (1.0 / 16777216.0);
     bvec4 small = lessThan(bits, uvec4(0x3F490FDB));  // pi / 4
     vec4 r = mix(quarters * (1.57079633 / 16777216.0), F(bits), small), z = r * r;
     uvec4 quadrant = mix(top + (1 << 29) >> 30, uvec4(0), small) + turns;
@@ -92,9 +94,11 @@ vec4 turned_sine(vec4 x, uint turns) {
     return F(mix(result, uvec4(NOT_A_NUMBER), greaterThanEqual(bits, uvec4(INFINITE))));
 }
 
+// Dividing by 1 + small is taking off a share of at most a half. In this form an inexact quotient matters less, and cannot
+// take the result past 1.
 vec4 sigmoid(vec4 x) {
-    vec4 small = exponential(-abs(x));
-    return mix(vec4(1), small, lessThan(x, vec4(0))) / (1.0 + small);
+    vec4 small = exponential(-abs(x)), numerator = mix(vec4(1), small, lessThan(x, vec4(0)));
+    return numerator - numerator * (small / (1.0 + small));
 }
 
 vec4 hyperbolic_tangent(vec4 x) {

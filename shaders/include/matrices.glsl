@@ -29,7 +29,7 @@ layout(constant_id = 82) const uint MATRIX_K = 16;
 // Words added to each row of a tile. They spread a matrix's rows over the banks, and keep them aligned to 16 bytes.
 const uint SKEW = 4;
 
-// Exact for values that came from FP16 or FP8.
+// Exact for values that came from FP16 or FP8. A device that may flush FP16's subnormals does not run these kernels.
 uvec2 packed_halves(uvec4 floats) {
     return uvec2(packHalf2x16(F(floats.xy)), packHalf2x16(F(floats.zw)));
 }

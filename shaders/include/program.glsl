@@ -5,6 +5,8 @@
 // result, then the sources, then the immediates, then one for the result of each step.
 #include "arithmetic.glsl"
 
+const uint OP_MEAN = 91;    // as OP_TOTAL, over the row's length
+const uint OP_RECIPROCAL_TOTAL = 92;
 const uint OP_TOTAL = 93;   // totals[b], which rows.comp works out from a
 const uint OP_ROUND = 94;   // rounds a to the type whose code is in place of b
 const uint OP_LOOKUP = 95;  // element a of the source TABLE
@@ -33,6 +35,8 @@ uint step_at(uint number) {
 }
 
 Quad totals[MAX_TOTALS];
+// Not every compiler moves a division out of the loop along a row, so these are worked out with each total.
+vec4 means[MAX_TOTALS], reciprocal_totals[MAX_TOTALS];
 
 // What the program leaves in a register, for one run of a row.
 Run evaluated(uint row, int position, Run own, uint wanted) {
@@ -52,6 +56,10 @@ Run evaluated(uint row, int position, Run own, uint wanted) {
                 result = extended(fields.z, decode(fields.z, encode(fields.z, a.low)));
             } else if (USES(OP_TOTAL) && fields.x == OP_TOTAL) {
                 result = totals[fields.z];
+            } else if (USES(OP_MEAN) && fields.x == OP_MEAN) {
+                result = quad(means[fields.z]);
+            } else if (USES(OP_RECIPROCAL_TOTAL) && fields.x == OP_RECIPROCAL_TOTAL) {
+                result = quad(reciprocal_totals[fields.z]);
             } else if (USES(OP_LOOKUP) && fields.x == OP_LOOKUP) {
                 result = load_elements(TABLE, offsets[TABLE] + ivec4(a.low));
             } else {

@@ -102,6 +102,9 @@ uvec4 narrow(SmallFloat format, uvec4 bits) {
     return mix(value, uvec4((1 << width) - 1), is_nan(bits)) | bits >> 31 << width;
 }
 
+// Vulkan lets unpackHalf2x16 flush subnormals. It is much the faster, so it is used on devices that keep them.
+layout(constant_id = 49) const bool HALF_SUBNORMALS = false;
+
 // Bits above the element's own are ignored.
 uvec4 decode(uint type, uvec4 bits) {
     switch (type) {
@@ -113,7 +116,9 @@ uvec4 decode(uint type, uvec4 bits) {
     case TYPE_UINT16: return bits & 0xFFFF;
     case TYPE_BFLOAT16: return bits << 16;
     case TYPE_FLOAT16:
-        return BITS(vec4(unpackHalf2x16(bits.x).x, unpackHalf2x16(bits.y).x, unpackHalf2x16(bits.z).x, unpackHalf2x16(bits.w).x));
+        if (HALF_SUBNORMALS) {
+            return BITS(vec4(unpackHalf2x16(bits.x).x, unpackHalf2x16(bits.y).x, unpackHalf2x16(bits.z).x, unpackHalf2x16(bits.w).x));
+        }  // Otherwise it falls through.
     case TYPE_FLOAT8_E4M3FN:
     case TYPE_FLOAT8_E5M2: return widen(small_float(type), bits);
     default: return bits;

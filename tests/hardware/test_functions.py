@@ -2,11 +2,12 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import vkaccel
+from tests.onnx.models import one_node
+from tests.onnx.models import run as run_onnx
 from vkaccel.graph import dtypes as t
 
 TINY = float(np.finfo(np.float32).tiny)
@@ -26,6 +27,8 @@ FUNCTIONS = {
     "ABS": (np.abs, 0),
     "NEGATE": (np.negative, 0),
 }
+BASES = np.float32([-np.inf, -3, -1, -0.5, -0.0, 0, 0.5, 1, 7, np.inf, np.nan])
+EXPONENTS = np.float32([-np.inf, -3, -2.5, -2, -0.0, 0, 0.5, 1, 2, 3, np.inf, np.nan])
 
 
 def run(device, operator, *arrays, **attributes):
@@ -92,10 +95,29 @@ def test_rounding_to_zero_keeps_the_sign(device):
     assert_same_bits(run(device, "FLOOR", x), np.float32([-1, 0.0]))
 
 
-def test_pow_with_a_negative_base_is_as_in_c(device):
-    x, y = np.float32([-3, -1, -0.5, 0, 0.5, 1, 7])[:, None], np.float32([-3, -2, 0, 0.5, 1, 2, 3])[None]
+def assert_power_as_in_c(result, x, y):
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(run(device, "POW", x, y), x.astype(np.float64) ** y, rtol=1e-6)
+        expected = np.power(*(each.astype(np.float64, order="C") for each in np.broadcast_arrays(x, y)))
+    np.testing.assert_allclose(result, expected, rtol=1e-6)
+    assert (np.signbit(result) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_pow_is_as_in_c(device):
+    x, y = BASES[:, None], EXPONENTS[None]
+    assert_power_as_in_c(run(device, "POW", x, y), x, y)
+    assert_power_as_in_c(run_onnx(*one_node("Pow", [x, y]), device)[0], x, y)
+
+
+@pytest.mark.parametrize("exponent", [-2.5, 0.5, 5])
+def test_pow_with_a_constant_exponent_is_as_in_c(device, exponent):
+    y = np.float32(exponent)
+    assert_power_as_in_c(run_onnx(*one_node("Pow", [BASES], [y]), device)[0], BASES, y)
+    assert_power_as_in_c(run_onnx(*one_node("Pow", [], [BASES, y], [np.float32]), device)[0], BASES, y)
+
+
+def test_integer_division_by_minus_one_wraps(device):
+    x, y = np.int32([-(2**31), 7, -7, -7]), np.int32([-1, -1, -1, 2])
+    assert run(device, "INTDIV", x, y).tolist() == [-(2**31), -7, 7, -3]
 
 
 @pytest.mark.parametrize("dtype", [t.FP16, t.BF16, t.FP8E4M3, t.FP8E5M2], ids=str)
@@ -103,8 +125,7 @@ def test_casts_between_floats_are_exact_or_round_to_even(device, dtype):
     narrow = every_value(dtype)
     with np.errstate(all="ignore"):
         wide = narrow.astype(np.float32)
-        # Subnormals of 16 bits may be flushed.
-        kept = ~((wide != 0) & (np.abs(wide) < float(ml_dtypes.finfo(dtype).tiny))) | (dtype.itemsize == 1)
+        kept = ~((wide != 0) & (np.abs(wide) < TINY))  # BF16's subnormals are FP32's, which may be flushed
         assert_same_bits(run(device, "CAST", narrow, dtype=np.float32)[kept], wide[kept])
         ties = (wide[:-1] / 2 + wide[1:] / 2)[kept[:-1]]
         x = np.concatenate([wide[kept], ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, 2 * ties), sweep()])

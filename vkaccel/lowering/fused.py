@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from vkaccel.errors import UnsupportedError
 from vkaccel.graph.dtypes import Shape
 from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.lowering.division import with_cheaper_division
 from vkaccel.lowering.elementwise import FORMULAS, evaluate, operand
 from vkaccel.lowering.formula import OWN, Formula, Step, compiled, rounded, with_views
 from vkaccel.lowering.launch import Launch
@@ -89,6 +90,8 @@ def _formula(
         else:
             names = member.inputs[:1] if member.kind == "TABLE" else member.inputs
             formulas[result.name] = FORMULAS[member.kind](node, [value(name, result.shape) for name in names])
+            if shape and not planner.limits.exact_division:
+                formulas[result.name] = with_cheaper_division(formulas[result.name], shape[-1])
     return formulas[members[-1].outputs[0]]
 
 

@@ -32,6 +32,8 @@ class DeviceLimits:
     kernel_class: Literal["cpu", "gpu"] = "gpu"
     features: frozenset[str] = frozenset({SHUFFLE, INT64, IEEE_FLOATS, ROUND_TO_EVEN})
     fuses_multiply_add: bool = True  # it only steers tuning
+    exact_division: bool = False  # its FP32 quotients and square roots are rounded to nearest
+    half_subnormals: bool = True  # it does not flush FP16's subnormals
     subgroup_size: int = 4  # the smallest that the driver may pick
     full_subgroup: int = 4  # the size in a pipeline that asks for whole subgroups
     half_matrix: MatrixShape | None = None  # of cooperative matrices

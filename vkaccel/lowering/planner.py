@@ -98,7 +98,9 @@ class Planner:
     def offers(self, kernel: str) -> bool:
         """Whether the device has the features for it."""
         module = modules().get(kernel) or modules().get(f"{kernel}.plain")
-        return module is not None and module.features <= self.limits.features
+        if module is None or ("shaderFloat16" in module.features and not self.limits.half_subnormals):
+            return False
+        return module.features <= self.limits.features
 
     def loads_texels(self, kernel: str) -> bool:
         return self.on_cpu and self.offers(f"{kernel}.texels")
@@ -127,6 +129,8 @@ class Planner:
             strict = self.strict and f"{name}.strict" in modules()
             name += ".strict" if strict else ".ieee" if IEEE_FLOATS in self.limits.features else ".plain"
         module = modules()[name]
+        precision = {"EXACT_DIVISION": self.limits.exact_division, "HALF_SUBNORMALS": self.limits.half_subnormals}
+        constants = {**constants, **{key: value for key, value in precision.items() if key in module.constants}}
         assert constants.keys() <= module.constants.keys(), f"{name} has constants {sorted(module.constants)}"
         if missing := module.features - self.limits.features:
             advice = "load without strict=True, or use" if self.strict else "use"

@@ -152,6 +152,9 @@ def _describe(handle: Handle) -> Adapter | str:
         features=frozenset(features),
         # No property says so. Mesa 22's lavapipe, which does not, has Vulkan 1.3, and Mesa 26's has 1.4.
         fuses_multiply_add=kind != "cpu" or core.apiVersion >= 1 << 22 | 4 << 12,
+        # CPU drivers use the processor's IEEE instructions, though no property says so.
+        exact_division=kind == "cpu",
+        half_subnormals=kind == "cpu" or bool(v12.shaderDenormPreserveFloat16),
         subgroup_size=sizes.minSubgroupSize or v11.subgroupSize,
         full_subgroup=v11.subgroupSize,
         half_matrix=half_matrix,

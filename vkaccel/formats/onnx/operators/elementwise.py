@@ -204,11 +204,12 @@ def power(x: Value, y: Value) -> Value:
     if (exponent := y.number()) in (1, 2, 3, 4):
         result = reduce(operator.mul, [x] * int(exponent or 0)).cast(x.dtype)
         return result.expand(y.shape)
-    if exponent == 0.5:
-        return (x if x.is_float else x.cast(FP32)).apply("SQRT").cast(x.dtype).expand(y.shape)
     if not x.is_float and not y.is_float:
         return _whole_power(x, y)
     base = x if x.is_float else x.cast(FP32)
+    if exponent == 0.5:  # unlike their square roots, these powers of -0 and -inf are positive
+        root = base.equals(-math.inf).where(math.inf, abs(base.apply("SQRT")))
+        return root.cast(x.dtype).expand(y.shape)
     inexact = elementwise("POW", base, y.cast(base.dtype)).cast(x.dtype)
     if inexact.known is not None or (exponent is not None and not exponent.is_integer()):
         return inexact
@@ -223,6 +224,8 @@ def _whole_power(x: Value, y: Value) -> Value:
     result, square = full((), 1, x.dtype), x
     for bit in range(6):
         result, square = (y & 1 << bit).equals(0).where(result, result * square), square * square
+    if x.is_float:  # the caller keeps only exponents from 0 to 63
+        return result
     result = x.equals(0).where(y.equals(0).cast(x.dtype), result)
     return ((y < 0) & (abs(x) > 1)).where(0, result)
 
