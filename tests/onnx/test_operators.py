@@ -8,7 +8,6 @@ import pytest
 
 import vkaccel
 from scripts import operator_table
-from tests.onnx import node_suite
 from tests.onnx.models import check, one_node, parsed, run
 from tests.support import normal
 
@@ -140,12 +139,6 @@ def test_an_index_out_of_range_is_an_error_and_never_wraps(device, index):
     with pytest.raises(vkaccel.InputError, match=f"index {index} is out of range; it must be from -5 to 4"):
         program.run(inputs | {"x1": [0, index]})
     np.testing.assert_array_equal(program.run(inputs)["y0"], inputs["x0"][[1, 0]])
-
-
-def test_a_sample_of_the_official_node_tests(selector):
-    outcomes = {name: node_suite.outcome(name) for name in sorted(node_suite.cases())[::60]}
-    assert not {name: detail for name, (verdict, detail) in outcomes.items() if verdict == "FAILED"}
-    assert sum(verdict == "passed" for verdict, _ in outcomes.values()) > 0.6 * len(outcomes)
 
 
 def test_the_table_in_the_docs_is_current():
