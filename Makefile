@@ -9,7 +9,7 @@ NETWORKS := .tools/networks
 MODELS := .tools/models
 NEWEST := .tools/newest
 
-.PHONY: demo test conformance onnx-suite models fuzz soak lint bench shaders setup system mesa26
+.PHONY: demo test conformance onnx-suite onnx-graphs models fuzz soak lint bench shaders setup system mesa26
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -24,7 +24,11 @@ conformance: setup
 
 # ONNX's official node tests. tosa-tools holds the usual environment to an older onnx.
 onnx-suite: $(NEWEST)/.done
-	$(NEWEST)/bin/python -m tests.onnx.node_suite $(or $(ARGS),--least 1400)
+	$(NEWEST)/bin/python -m tests.onnx.node_suite $(or $(ARGS),--least 1789)
+
+# 1,000 seeded ONNX graphs against ONNX Runtime, each at several shapes. ARGS=--help lists its options.
+onnx-graphs: setup
+	$(BIN)/python -m tests.onnx.random_graphs $(ARGS)
 
 # Published models against ONNX Runtime. They are downloaded from Hugging Face.
 models: $(NEWEST)/.done $(MODELS)/.done
