@@ -80,7 +80,7 @@ def test_a_shard_that_outweighs_the_other_merges_and_gives_its_gradients(device)
         assert_close(result, wanted)
 
 
-@pytest.mark.parametrize("huge", [-1e4, -1e9, np.finfo(np.float32).min, 1e9])
+@pytest.mark.parametrize("huge", [-2e5, -1e9, np.finfo(np.float32).min, 1e9])
 def test_shards_that_tie_under_a_huge_bias_are_refused(device, huge):
     (q, k, v, grad), bias = exact_operands(), np.zeros((12, 20), np.float32)
     bias[7] = huge
@@ -97,11 +97,50 @@ def test_shards_that_tie_under_a_huge_bias_are_refused(device, huge):
 
 
 def test_a_shard_with_the_same_values_as_the_other_is_told_by_its_total(device):
-    (q, k, v, grad), bias = exact_operands(), np.full((12, 20), -1e4, np.float32)
+    (q, k, v, grad), bias = exact_operands(), np.full((12, 20), -2e5, np.float32)
     v[:] = 1
     out, lse = vkaccel.attention(q, k, v, bias=bias, return_lse=True, device=device)
     with pytest.raises(vkaccel.InputError, match="these keys alone"):
         shard_gradients(device, SHARDS[0], q, k, v, grad, bias, out, lse)
+
+
+@pytest.mark.parametrize(("dtype", "column", "gap"), [(t.FP32, 3, 0.004), (t.FP32, 15, 1), (t.BF16, 9, 0.125)])
+def test_a_shard_is_told_by_any_one_column(device, dtype, column, gap):
+    (q, k, v, grad), bias = exact_operands(dtype), np.full((12, 20), -1e9, np.float32)
+    v[:] = 1
+    v[:, :, SHARDS[1], column] += gap
+    out, lse = vkaccel.attention(q, k, v, bias=bias, return_lse=True, device=device)
+    with pytest.raises(vkaccel.InputError, match="these keys alone"):
+        shard_gradients(device, SHARDS[0], q, k, v, grad, bias, out, lse)
+
+
+def test_an_out_that_is_subnormal_and_was_widened_still_matches(device):
+    (q, k, v, grad), bias = exact_operands(t.FP16), np.full((12, 20), -1e9, np.float32)
+    v[..., 5] *= 1e-6
+    out, lse = vkaccel.attention(q, k, v, bias=bias, return_lse=True, device=device)
+    dv = shard_gradients(device, slice(None), q, k, v, grad, bias, out.astype(np.float32), lse)[2]
+    assert_close(dv, reference.backward(grad, q, k, v, out, bias=reference.as_added_in_fp32(bias, q, k))[2])
+
+
+@pytest.mark.parametrize(("offset", "slope"), [(-1e4, 0), (-65504, 0), (-1e5, 0), (16000, 0.5)])
+def test_shards_under_padding_or_alibi_are_as_exact_as_their_scores(device, offset, slope):
+    (q, k, v, grad), bias = exact_operands(), np.tile(np.float32(offset + slope * np.arange(20)), (12, 1))
+    added = reference.as_added_in_fp32(bias, q, k)
+    out, lse = merge_shards(device, q, k, v, bias)
+    dq, dk, dv = zip(*(shard_gradients(device, s, q, k, v, grad, bias, out, lse) for s in SHARDS), strict=True)
+    results = out, sum(dq), np.concatenate(dk, 2), np.concatenate(dv, 2)
+    expected = reference.forward(q, k, v, bias=added)[0], *reference.backward(grad, q, k, v, out, bias=added)[:3]
+    last_place = np.spacing(np.float32(abs(offset)))
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 0, last_place * np.abs(wanted).max())
+
+
+def test_a_bias_of_zero_renormalizes_huge_logits(device):
+    q, k, v, grad = exact_operands()
+    q, k[:, :, 10:] = q * 2**24, k[:, :, :10]  # each row's weight is split between keys that tie
+    out, lse = vkaccel.attention(q, k, v, return_lse=True, device=device)
+    dv = vkaccel.attention_backward(grad, q, k, v, out, lse, bias=0.0, device=device).dv
+    assert_close(dv, reference.backward(grad, q, k, v, out)[2])
 
 
 def test_tensors_in_give_tensors_out_and_lists_work(device):

@@ -3,7 +3,8 @@
 With P = exp(scores - lse) and dS = P * (grad_out @ v' - sum(grad_out * out)):
     dq = dS @ k * scale        dk' = q' @ dS * scale        dv' = grad_out' @ P        dbias = dS, summed
 Only a chunk of P and dS exists at a time. The chunks add up in a fixed order, so every run gives the same bits.
-A bias can make lse too coarse to normalize P. Each row of P then has a factor, from coarse.py.
+A bias can make lse too coarse to normalize P. Each row of P then has a factor, and a sixth product checks that
+the call has all of the row's keys: see coarse.py.
 """
 
 import math
@@ -76,7 +77,8 @@ def lower_attention_backward(node: Node) -> list[View]:
         _multiply(planner, q_rows, of_keys(k_across, 3), p, weight)
         scaled_grad = grad_rows
         if renormalizer:  # the factor goes into what P multiplies, which spares rewriting P
-            _multiply(planner, p, of_keys(renormalizer.probes, 2), of_rows(renormalizer.sums), OWN)
+            reduce(planner, p, "FLOAT_ADD", of_rows(renormalizer.totals), OWN)
+            _multiply(planner, p, of_keys(v, 2), of_rows(renormalizer.sums), OWN)
             factor = evaluated(planner, with_views(renormalizer.factor, of_rows), shape[:4])
             excess = step("FLOAT_MUL", excess, factor.with_axis(4, len(seen)))
             scaled = step("FLOAT_MUL", of_rows(grad), factor.with_axis(4, grad.shape[4]))
@@ -89,7 +91,7 @@ def lower_attention_backward(node: Node) -> list[View]:
             _add_up(planner, ds, grouped(dbias.broadcast(scores), key_heads).part((*rows, seen)))
 
     if renormalizer:
-        renormalizer.check(grad, out)
+        renormalizer.check(grad, out, q.dtype)
     dk, dv = (dense(planner, view.transposed(_TRANSPOSED)) for view in (dk_across, dv_across))
     dk = _result(planner, step("FLOAT_MUL", dk, scale), node.results[1])
     dv, dbias = (

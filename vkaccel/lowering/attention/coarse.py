@@ -6,10 +6,10 @@ row's weight can add it up again. Nothing says how it is split among shards, so 
 
 import math
 
+import ml_dtypes
 import numpy as np
 
-from vkaccel.graph.dtypes import FP32
-from vkaccel.lowering.copying import padded
+from vkaccel.graph.dtypes import FP32, DType
 from vkaccel.lowering.elementwise import evaluated, magnitude
 from vkaccel.lowering.faults import fail_if_any
 from vkaccel.lowering.formula import OWN, Formula, number, step
@@ -17,15 +17,14 @@ from vkaccel.lowering.planner import Planner
 from vkaccel.lowering.reduction import reduce
 from vkaccel.lowering.views import View
 
-# Below this magnitude, rounding an lse moves its row's weights by 2**-13 at most.
-_COARSE_LSE = 4096
+# Below this magnitude, rounding an lse moves its row's weights by 2**-8 at most, as rounding the scores did. Masks of
+# -1e4 and of FP16's least value stay below it.
+_COARSE_LSE = 2**17
 # Keys that are this far below the lse weigh nothing, however it was rounded.
 _NEGLIGIBLE_GAP = 20
-# The columns of V that are checked against `out`. With the ones that give the total, they fill a vector.
-_CHECKED_COLUMNS = 3
 
 _CAUSE = (
-    f"a row's lse is {_COARSE_LSE} or more in magnitude, as under a bias of -1e9, so FP32 has rounded its total away"
+    f"a row's lse is {_COARSE_LSE:,} or more in magnitude, as under a bias of -1e9, so FP32 has rounded its total away"
 )
 _WAY_OUT = "drop padding with mask= or a bias of -inf, or pass all the keys in one call"
 
@@ -44,49 +43,55 @@ def check_shards(planner: Planner, lses: View) -> None:
 
 
 class Renormalizer:
-    """For the backward pass, which fills `sums` with exp(scores - lse) @ `probes`: one pass over the scores."""
+    """For the backward pass, which fills `totals` with the row sums of P = exp(scores - lse), and `sums` with P @ V."""
 
     def __init__(self, planner: Planner, v: View, lse: View) -> None:
-        self._planner, self._lse = planner, lse
-        self._columns = range(min(v.shape[3], _CHECKED_COLUMNS))
-        self._v = v.along(3, self._columns)
-        ones = _CHECKED_COLUMNS + 1 - len(self._columns)
-        self.probes = padded(planner, self._v, [(0, 0), (0, 0), (0, 0), (0, ones)], 1)
-        self.sums = planner.scratch("weighted sums", (*lse.shape, _CHECKED_COLUMNS + 1), FP32)
+        self._planner, self._v, self._lse = planner, v, lse
+        self.totals = planner.scratch("total weights", lse.shape, FP32)
+        self.sums = planner.scratch("weighted sums", (*lse.shape, v.shape[3]), FP32)
 
-        self._total = self.sums.along(4, range(_CHECKED_COLUMNS, _CHECKED_COLUMNS + 1)).transposed(range(4))
-        has_weight = step("FLOAT_GREATER", self._total, _real(math.exp(-_NEGLIGIBLE_GAP)))
-        self._applies = step("AND", _is_coarse(lse), has_weight)
-        # What each row's weights are multiplied by. An ordinary row may be a shard's, so it goes by its lse alone.
-        self.factor = step("SELECT", self._applies, step("RECIPROCAL", self._total), _real(1))
+        has_weight = step("FLOAT_GREATER", self.totals, _real(math.exp(-_NEGLIGIBLE_GAP)))
+        self._needs_all_keys = step("AND", _is_coarse(lse), has_weight)
+        # Any other row may be a shard's, so its factor corrects no more than the rounding of its lse.
+        applies = step("OR", self._needs_all_keys, step("FLOAT_GREATER", self._share_of_lse(2**-24), self._drift()))
+        # What each row's weights are multiplied by.
+        self.factor = step("SELECT", applies, step("RECIPROCAL", self.totals), _real(1))
 
-    def check(self, grad: View, out: View) -> None:
-        """Fails if a row that was renormalized has weight on other keys too, unless its gradient is zero anyway."""
+    def check(self, grad: View, out: View, forward_type: DType) -> None:
+        """Fails if a coarse row has weight both here and on other keys, unless its gradient is zero anyway."""
         planner, rows = self._planner, self._lse.shape
         # The rounding of the lse and of the scores explains a total only so far from 1.
-        rounding = step("FLOAT_MUL", magnitude(self._lse), _real(2**-20))
-        total_differs = step("FLOAT_GREATER", magnitude(step("LOG", self._total)), rounding)
-        out_differs = step("FLOAT_GREATER", _largest(planner, self._excess_error(out)), _real(0))
+        total_differs = step("FLOAT_GREATER", self._drift(), self._share_of_lse(2**-20))
+        out_differs = step("FLOAT_GREATER", _largest(planner, self._excess_error(out, forward_type)), _real(0))
         has_gradient = step(
             "FLOAT_GREATER", _largest(planner, evaluated(planner, magnitude(grad), grad.shape)), _real(0)
         )
-        partial = step("AND", self._applies, step("OR", total_differs, out_differs))
+        partial = step("AND", self._needs_all_keys, step("OR", total_differs, out_differs))
         message = f"{_CAUSE}, and these keys alone do not give its out; {_WAY_OUT}"
         fail_if_any(planner, step("AND", partial, has_gradient), rows, message)
 
-    def _excess_error(self, out: View) -> View:
+    def _drift(self) -> Formula:
+        """How far the log-sum-exp of these keys is from the given one."""
+        return magnitude(step("LOG", self.totals))
+
+    def _share_of_lse(self, share: float) -> Formula:
+        return step("FLOAT_MUL", magnitude(self._lse), _real(share))
+
+    def _excess_error(self, out: View, forward_type: DType) -> View:
         """How far the renormalized weights are from giving `out`, beyond what rounding explains."""
-        planner, given = self._planner, out.along(4, self._columns)
-        found = step("FLOAT_DIV", self.sums.along(4, self._columns), self._total.with_axis(4, len(self._columns)))
-        error = magnitude(step("FLOAT_SUB", found, given))
+        planner = self._planner
+        found = step("FLOAT_DIV", self.sums, self.totals.with_axis(4, out.shape[4]))
+        error = magnitude(step("FLOAT_SUB", found, out))
 
         columns = self._v.transposed((0, 1, 3, 2))
         largest_value = _largest(planner, evaluated(planner, magnitude(columns), columns.shape))
-        largest_value = largest_value.with_axis(2).with_axis(2).broadcast(given.shape)
-        # The forward pass may have rounded its weights otherwise, and `out` may have been through BF16.
+        largest_value = largest_value.with_axis(2).with_axis(2).broadcast(out.shape)
+        # The forward pass may have rounded its weights otherwise. It stored `out`, which may have been cast since.
         from_weights = step("FLOAT_MUL", largest_value, _real(2**-10))
-        from_storing = step("FLOAT_MUL", magnitude(given), _real(2**-7))
-        return evaluated(planner, step("FLOAT_SUB", error, step("FLOAT_ADD", from_weights, from_storing)), given.shape)
+        types = [ml_dtypes.finfo(dtype) for dtype in (forward_type, out.dtype)]
+        relative = step("FLOAT_MUL", magnitude(out), _real(max(float(info.eps) for info in types)))
+        from_storing = step("FLOAT_ADD", relative, _real(max(float(info.smallest_subnormal) for info in types)))
+        return evaluated(planner, step("FLOAT_SUB", error, step("FLOAT_ADD", from_weights, from_storing)), out.shape)
 
 
 def _is_coarse(lse: View) -> Formula:
