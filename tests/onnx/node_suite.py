@@ -18,10 +18,15 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test import BackendTest
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import vkaccel
 from vkaccel import onnx_backend
 from vkaccel.native.instance import validation_messages
+
+# This case's data was rounded to FP16 at every step, which leaves it further from the truth than its tolerance. It is
+# judged, with that same tolerance, by the operator that it spells out, in float64.
+TOO_COARSE = {"test_attention_4d_causal_fp16_expanded": "test_attention_4d_causal_fp16"}
 
 
 @cache
@@ -38,10 +43,16 @@ def as_arrays(values):
     return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
 
 
+def in_float64(case, inputs):
+    feeds = {spec.name: x.astype(np.float64) for spec, x in zip(case.model.graph.input, inputs, strict=True)}
+    return [y.astype(inputs[0].dtype) for y in ReferenceEvaluator(case.model).run(None, feeds)]
+
+
 def run(name):
     case = cases()[name]
     prepared = onnx_backend.prepare(case.model)
     for inputs, expected in case.data_sets:
+        expected = in_float64(cases()[TOO_COARSE[name]], as_arrays(inputs)) if name in TOO_COARSE else expected
         BackendTest.assert_similar_outputs(as_arrays(expected), prepared.run(as_arrays(inputs)), case.rtol, case.atol)
 
 

@@ -155,6 +155,9 @@ def test_results_that_are_whole_come_out_exact(device):
     exponents, squares = np.arange(40, dtype=np.float32), np.arange(200, dtype=np.float32) ** 2
     assert run(*one_node("Pow", [np.float32(2), exponents]), device)[0].tolist() == (2**exponents).tolist()
     assert run(*one_node("Pow", [squares], [np.float32(0.5)]), device)[0].tolist() == list(range(200))
+    assert run(*one_node("Pow", [squares, np.float32(0.5)]), device)[0].tolist() == list(range(200))
+    large = np.int64([123456789**2 - 1, 123456789**2, 169, 0])
+    assert run(*one_node("Pow", [large], [np.float32(0.5)]), device)[0].tolist() == [123456788, 123456789, 13, 0]
     assert run(*one_node("ReduceMean", [np.int32([10**9] * 3)]), device)[0] == 10**9
     white, options = np.full((1, 1, 25, 25), 255, np.uint8), {"mode": "cubic", "antialias": 1}
     assert (run(*one_node("Resize", [white], [None, None, [1, 1, 13, 17]], **options), device)[0] == 255).all()

@@ -29,6 +29,11 @@ def test_squares_may_pass_the_largest_fp16(device, optimize):
     np.testing.assert_allclose(y, wide / np.sqrt((wide**2).mean(1, keepdims=True)), 1e-3)
 
 
+def test_a_dequantized_value_may_pass_the_largest_fp16(device):
+    nodes = "q = Cast<to = 3>(x) d = DequantizeLinear(q, scale) y = Mul(d, small)"
+    assert run(device, nodes, H([127]), scale=H(1024), small=H(2**-10)).tolist() == [127]
+
+
 def test_bf16_keeps_its_small_terms(device):
     x = np.array([256, 1], ml_dtypes.bfloat16)
     assert run(device, "m = ReduceMax(x) s = Add(x, m) y = Sub(s, m)", x, "bfloat16").tolist() == [256, 1]

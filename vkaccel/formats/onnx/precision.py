@@ -70,6 +70,10 @@ def labelled(node: Node, inputs: Sequence[Value | None], results: Sequence[Value
         return list(results)
     taken, given = node.schema.inputs, node.schema.outputs
     types = {taken[min(place, len(taken) - 1)].type_str: dtype for place, dtype in narrow.items()}
+    if node.kind == "LinearAttention" and not any(inputs[3:4]):  # with no past state, the state has the query's type
+        types["S"] = types["T"]
+    if node.kind == "DequantizeLinear" and 1 in narrow and not node.attributes.get("output_dtype"):
+        types["T3"] = narrow[1]
     return [
         replace(x, declared=types.get(given[min(place, len(given) - 1)].type_str)) if x and x.dtype == FP32 else x
         for place, x in enumerate(results)

@@ -12,7 +12,7 @@ from onnx import defs, helper
 from vkaccel.errors import Error, InvalidGraphError, UnsupportedError
 from vkaccel.formats.onnx.operators import TRANSLATORS
 from vkaccel.formats.onnx.operators.registry import Call, Translator
-from vkaccel.formats.onnx.precision import declared_type, labelled, operands_for, rounded
+from vkaccel.formats.onnx.precision import declared_type, labelled, operands_for, rounded, widened
 from vkaccel.formats.onnx.protos import (
     MAX_NESTING,
     MAX_NODES,
@@ -122,6 +122,7 @@ class Translation:
             made = translator(*inputs, **node.attributes, **extra)
             if made is not None:  # or it leaves this case to the operator's function
                 return [made] if isinstance(made, Value) else made
+        inputs = [x and widened(x) for x in inputs]  # or the function's own Casts would round its steps
         return self.inline(self._function(node, inputs), inputs, {})
 
     def _function(self, node: Node, inputs: Sequence[Value | None]) -> Body:

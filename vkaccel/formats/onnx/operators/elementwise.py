@@ -10,7 +10,7 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, chosen, translates
 from vkaccel.formats.onnx.protos import dtype_of
 from vkaccel.formats.onnx.values import Value, current_draft, elementwise, full
-from vkaccel.graph.dtypes import FLOATS, FP32, INT4, INT32, DType
+from vkaccel.graph.dtypes import FLOATS, FP32, INT4, INT32, INT64, DType
 
 
 def _unary(kind: str) -> Translator:
@@ -207,16 +207,33 @@ def power(x: Value, y: Value) -> Value:
     if not x.is_float and not y.is_float:
         return _whole_power(x, y)
     base = x if x.is_float else x.cast(FP32)
-    if exponent == 0.5:  # unlike their square roots, these powers of -0 and -inf are positive
-        root = base.equals(-math.inf).where(math.inf, abs(base.apply("SQRT")))
-        return root.cast(x.dtype).expand(y.shape)
+    if exponent == 0.5:
+        return _root(x).expand(y.shape)
     inexact = elementwise("POW", base, y.cast(base.dtype)).cast(x.dtype)
     if inexact.known is not None or (exponent is not None and not exponent.is_integer()):
         return inexact
     # The device's power is a little off, which matters where the true one is whole.
     real = y.cast(FP32)
+    if exponent is None:
+        inexact = real.equals(0.5).where(_root(x), inexact)
     whole = real.equals(real.apply("FLOOR")) & base.equals(base.apply("FLOOR")) & (real >= 0) & (real < 64)
     return whole.where(_whole_power(x, y.cast(INT32)).cast(x.dtype), inexact)
+
+
+def _root(x: Value) -> Value:
+    if not x.is_float:
+        return whole_root(x.cast(INT64), x.cast(FP32).apply("SQRT")).cast(x.dtype)
+    # Unlike their square roots, these powers of -0 and -inf are positive.
+    return x.equals(-math.inf).where(math.inf, abs(x.apply("SQRT")))
+
+
+def whole_root(square: Value, estimate: Value) -> Value:
+    """Newton's method mends an FP32 `estimate`. The square may have wrapped, since only a small difference counts."""
+    root = estimate.cast(INT64)
+    for _ in range(2):
+        root = root + ((square - root * root).cast(FP32) / (root.cast(FP32).maximum(1) * 2)).cast(INT64)
+    rest = square - root * root
+    return root - (rest < 0).cast(INT64) + (rest > root * 2).cast(INT64)
 
 
 def _whole_power(x: Value, y: Value) -> Value:

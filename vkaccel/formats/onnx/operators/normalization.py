@@ -30,7 +30,7 @@ def _log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return arg_max(x, axis=axis).equals(positions(x.shape[axis]).along(axis, x.rank)) if x.size else x
+    return arg_max(x, axis=axis).equals(positions(x.shape[axis]).along(axis, x.rank)).cast(x.dtype) if x.size else x
 
 
 def _along_axis(function: Callable[[Value, int], Value]) -> Translator:

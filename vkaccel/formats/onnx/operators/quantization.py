@@ -61,7 +61,7 @@ def dequantize(
     if zero is not None and zero.number() != 0:
         steps = steps - _spread(zero, x, axis, block_size).cast(FP32)
     real = steps * _spread(scale, x, axis, block_size).cast(FP32)
-    return real.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    return real.cast(dtype_of(output_dtype)) if output_dtype else real
 
 
 @translates("DynamicQuantizeLinear")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from vkaccel.formats.onnx.operators.elementwise import whole_root
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, translates
 from vkaccel.formats.onnx.values import Value, emit, extremes, integer, integers, without
 from vkaccel.graph.dtypes import FP32, INT32, INT64, UINT64, is_wide, unsigned
@@ -33,18 +34,11 @@ def _length(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _whole_length(x: Value, axes: Sequence[int]) -> Value:
-    """Newton's method mends the FP32 root. The squares may wrap, since only their small difference counts.
-
-    That is exact up to 2**40. A longer vector is scaled down to that length first.
-    """
+    """It is exact up to 2**40. A longer vector is scaled down to that length first."""
     estimate = _length(x.cast(FP32), axes)
     unit = (estimate * 2.0**-40).cast(INT64) + 1
     terms = (abs(x).bitcast(UINT64) / unit.cast(UINT64) if x.dtype.itemsize == 8 else x).cast(INT64)
-    squares, root = (terms * terms).reduce("SUM", axes), (estimate / unit.cast(FP32)).cast(INT64)
-    for _ in range(2):
-        root = root + ((squares - root * root).cast(FP32) / (root.cast(FP32).maximum(1) * 2)).cast(INT64)
-    rest = squares - root * root
-    root = root - (rest < 0).cast(INT64) + (rest > root * 2).cast(INT64)
+    root = whole_root((terms * terms).reduce("SUM", axes), estimate / unit.cast(FP32))
     return (root.cast(UINT64) * unit.cast(UINT64)).minimum(extremes(x.dtype)[1])
 
 
