@@ -14,15 +14,13 @@ from rich.table import Table
 import vkaccel
 from benchmarks.attention import paged_operands
 from benchmarks.networks import MADE
+from vkaccel.compiler import checked, compile_model
 from vkaccel.diagnostics.timing import duration
 from vkaccel.formats import read_model
 from vkaccel.native.commands import Barrier, Recording
 from vkaccel.native.queue import Batch
 from vkaccel.native.stopwatch import Stopwatch
-from vkaccel.passes import prepare
-from vkaccel.runtime.load import planned
-from vkaccel.runtime.recorder import Recorder
-from vkaccel.runtime.residents import Residents
+from vkaccel.runtime.load import options_for
 
 PAIRS, ROUNDS = 8, 10
 STUDENT_T = 2.365  # for a 95% interval from eight pairs
@@ -41,21 +39,24 @@ def workload(name: str) -> tuple[vkaccel.Graph, dict[str, np.ndarray]]:
 def both_ways(device: vkaccel.Device, name: str) -> tuple[list[Callable[[], tuple[float, float]]], int]:
     """Each call gives the host's total time, and the time that the device spent in dispatches."""
     graph, inputs = workload(name)
-    backend, plan = device._open_state(), planned(prepare(graph), device, strict=False)[1]
+    plan = compile_model(checked(graph), options_for(device), device.limits)
+    backend = device._open_state()
     stopwatch = Stopwatch(backend, plan.dispatches)
-    recorder = Recorder(backend, plan, Residents(backend, plan, None, stopwatch))
-    outputs = [device.empty(*spec[1:]) for spec in plan.outputs]
-    status = [device.tensor(np.zeros(*plan.status.spec[1:]))] if plan.status else []
-    tensors = [*(device.tensor(inputs[spec.name]) for spec in plan.inputs), *outputs, *status]
-    buffers = [tensor._open_state() for tensor in tensors]
+    program = vkaccel.Program(device, plan, stopwatch=stopwatch)
+    tensors = {name: device.tensor(values) for name, values in inputs.items()}
+    outputs = {spec.name: device.empty(*spec[1:]) for spec in plan.outputs}
+    job = program.submit(tensors, outputs)
+    bound, (output, *_) = job._run, outputs.values()
+    job.result()
 
     def ahead() -> None:
-        backend.queue.submit(recorder.batches(buffers, [], [])[0], buffers, buffers).wait()
+        backend.queue.submit(bound.recorder.batches[0], bound.held, bound.shared).wait()
 
     def one_by_one() -> None:
-        commands = (list(recorder.commands([step], buffers)) for step in chain(*plan.stages[0].submits))
+        steps = chain(*bound.recorder.layout.stages[0])
+        commands = (list(bound.recorder.commands(bound.loaded, [step])) for step in steps)
         for each in chain(commands, [[Barrier(later="host")]]):
-            last = backend.queue.submit([Batch([Recording(backend.context, each)])], buffers, buffers)
+            last = backend.queue.submit([Batch([Recording(backend.context, each)])], bound.held, bound.shared)
         last.wait()
 
     def timed(run: Callable[[], None]) -> tuple[float, float]:
@@ -65,9 +66,9 @@ def both_ways(device: vkaccel.Device, name: str) -> tuple[list[Callable[[], tupl
 
     results = []
     for run in (ahead, one_by_one):
-        outputs[0].write(np.full(outputs[0].shape, np.nan))
+        output.write(np.full(output.shape, np.nan))
         run()
-        results.append(outputs[0].numpy())
+        results.append(output.numpy())
     np.testing.assert_allclose(*results, rtol=0, equal_nan=False)
     return [lambda: timed(ahead), lambda: timed(one_by_one)], len(plan.dispatches)
 

@@ -25,7 +25,7 @@ struct Geometry {
     int diagonal;        // a token sees the keys up to its own number plus this
     uint first_shard, shards;  // of a paged cache, whose contexts are dealt out evenly
     Divisor block;
-    uint blocks, first_served, served;  // in the cache; the slots of it that this dispatch binds
+    uint blocks, first_covered, covered;  // in the cache; the slots of it that this dispatch binds
     uint faults[2];  // where to report a bad length, and a bad entry
     uint zero;   // but not to the compiler
 };
@@ -111,8 +111,8 @@ ivec4 cached_slots(uint key, uint end) {
             entry = load_element(TABLE, head_start(TABLE) + int(column)).low.x;
             if (all(bvec2(key + i < end, entry >= geometry.blocks))) report(geometry.faults[1], quad(uvec4(entry)));
         }
-        uint slot = entry * geometry.block.value + within - geometry.first_served;
-        found[i] = all(bvec3(key + i < end, entry < geometry.blocks, slot < geometry.served)) ? int(slot) : -1;
+        uint slot = entry * geometry.block.value + within - geometry.first_covered;
+        found[i] = all(bvec3(key + i < end, entry < geometry.blocks, slot < geometry.covered)) ? int(slot) : -1;
     }
     return found;
 }

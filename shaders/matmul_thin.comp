@@ -1,7 +1,7 @@
 // Matrix products where tiles would be mostly empty: matrix-vector products either way round, and batches of small matrices.
 //
 // The blocks of ROWS x 4 results are numbered across columns, then rows, then slices, and a workgroup takes BLOCKS of
-// them. SHARERS invocations take turns along k on each block, then add their sums up in shared memory.
+// them. SPLIT_K invocations take turns along k on each block, then add their sums up in shared memory.
 #version 460
 #include "include/common.glsl"
 #include "include/float_modes.glsl"
@@ -9,15 +9,15 @@
 
 // The defaults are the largest that lowering picks, because some translators to Metal size shared arrays by default.
 layout(constant_id = 70) const uint BLOCKS = 8;
-layout(constant_id = 71) const uint SHARERS = 16;  // a power of two
+layout(constant_id = 71) const uint SPLIT_K = 16;  // a power of two
 layout(constant_id = 72) const uint ROWS = 8;
 layout(local_size_x_id = 70, local_size_y_id = 71) in;
 
 // rhs is one column, contiguous along k, so the four components of a sum hold four values of k instead of four columns.
 layout(constant_id = 73) const bool RHS_IS_VECTOR = false;
 
-// Sharers are for sums of 32 bits.
-shared uvec4 partial_sums[SHARERS > 1 ? ROWS * SHARERS * BLOCKS : 1];
+// Splitting k is for sums of 32 bits.
+shared uvec4 partial_sums[SPLIT_K > 1 ? ROWS * SPLIT_K * BLOCKS : 1];
 
 Quad sums[ROWS];
 
@@ -26,7 +26,7 @@ void accumulate(Slice slice, uint top, uint left) {
     Row rows[ROWS];
     UNROLLED(row, ROWS) rows[row] = lhs_row(slice, top + row);
 
-    for (uint k = slice.k + gl_LocalInvocationID.y * 4; k < slice.k_end; k += SHARERS * 4) {
+    for (uint k = slice.k + gl_LocalInvocationID.y * 4; k < slice.k_end; k += SPLIT_K * 4) {
         uvec4 b[4], column = zero_past_end(slice, centred(RHS, load_run(RHS, columns_start + int(k), 4).quads[0]), k);
         UNROLLED(t, 4) b[t] = load_rhs(slice, columns_start, k + t);
         UNROLLED(row, ROWS) {
@@ -40,16 +40,16 @@ void accumulate(Slice slice, uint top, uint left) {
     }
 }
 
-// Leaves the totals with the first sharer.
-void add_up_sharers() {
+// Leaves the totals with the first thread of each block.
+void add_up_threads() {
     uint own = gl_LocalInvocationIndex;
-    [[unroll]] for (uint keep = SHARERS / 2; keep > 0; keep /= 2) {
+    [[unroll]] for (uint keep = SPLIT_K / 2; keep > 0; keep /= 2) {
         if (gl_LocalInvocationID.y / keep == 1) {
-            UNROLLED(row, ROWS) partial_sums[row * SHARERS * BLOCKS + own] = sums[row].low;
+            UNROLLED(row, ROWS) partial_sums[row * SPLIT_K * BLOCKS + own] = sums[row].low;
         }
         barrier();
         if (gl_LocalInvocationID.y < keep) {
-            UNROLLED(row, ROWS) sums[row] = combine(OPCODE, sums[row], quad(partial_sums[(row * SHARERS + keep) * BLOCKS + own]));
+            UNROLLED(row, ROWS) sums[row] = combine(OPCODE, sums[row], quad(partial_sums[(row * SPLIT_K + keep) * BLOCKS + own]));
         }
     }
 }
@@ -66,7 +66,7 @@ void main() {
     bvec4 resumed = bvec4(leads, bvec3(leads && !RHS_IS_VECTOR));
     UNROLLED(row, ROWS) sums[row] = choose(resumed, initial_sums(slice, top + row, left), quad(uvec4(0)));
     accumulate(slice, top, left);
-    add_up_sharers();
+    add_up_threads();
     UNROLLED(row, ROWS) {
         if (leads) store_sums(slice, top + row, left, RHS_IS_VECTOR ? combine_lanes(OPCODE, sums[row]) : sums[row]);
     }

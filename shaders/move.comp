@@ -9,8 +9,8 @@ struct Geometry {
     Divisor runs;  // in a row
     // Along each axis, the source covers `inside` positions from `before` on. The rest is `fill`.
     uint before[8], inside[8], fill[2];
-    // An index must be below `limit`. This dispatch serves `served` of them, from `first_served` on.
-    uint limit, first_served, served;
+    // An index must be below `limit`. This dispatch covers `covered` of them, from `first_covered` on.
+    uint limit, first_covered, covered;
     uint wrap;  // is added to a negative index
     int index_stride;
     uint fault;  // where in `status` to report a bad index
@@ -29,7 +29,7 @@ layout(constant_id = 52) const bool SCATTERS = false;
 const uint SOURCE = 0, INDICES = 1;
 
 // Whether the source covers the place that `index` names, counting through the axes from `first` up to `end`.
-bool covered(uint index, uint first, uint end) {
+bool is_inside(uint index, uint first, uint end) {
     bool inside = true;
     UNROLLED(i, RANK) {
         uint axis = RANK - 1 - i;
@@ -50,8 +50,8 @@ void work(uint item) {
         uint index = given.low.x + (given.high.x & geometry.wrap);
         if (given.high.x != quad(given.low).high.x) index = ~0u;
         if (index >= geometry.limit) report(geometry.fault, given);
-        if (index - geometry.first_served >= geometry.served) return;
-        int moved = int(index - geometry.first_served) * geometry.index_stride;
+        if (index - geometry.first_covered >= geometry.covered) return;
+        int moved = int(index - geometry.first_covered) * geometry.index_stride;
         source_start += GATHERS ? moved : 0;
         target_start += SCATTERS ? moved : 0;
     }
@@ -59,12 +59,12 @@ void work(uint item) {
     int position = aligned_position(target_start, number);
     Run run = load_from_row(SOURCE, source_start, position);
     if (PADDED) {
-        bvec4 row_covered = bvec4(covered(row, 0, ROW_RANK));
+        bvec4 row_inside = bvec4(is_inside(row, 0, ROW_RANK));
         Quad fill = Quad(uvec4(geometry.fill[0]), uvec4(geometry.fill[1]));
         UNROLLED(q, QUADS) {
             bvec4 inside;
-            UNROLLED(i, 4) inside[i] = covered(uint(position + int(q * 4 + i)), ROW_RANK, RANK);
-            run.quads[q] = choose(row_covered, choose(inside, run.quads[q], fill), fill);
+            UNROLLED(i, 4) inside[i] = is_inside(uint(position + int(q * 4 + i)), ROW_RANK, RANK);
+            run.quads[q] = choose(row_inside, choose(inside, run.quads[q], fill), fill);
         }
     }
     store(target_start, position, run);

@@ -13,10 +13,10 @@ import pytest
 import vkaccel
 from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
 from vkaccel.lowering import lower
-from vkaccel.lowering.plan import padded
 from vkaccel.native.memory_types import MemoryType
 from vkaccel.passes import optimize, prepare
 from vkaccel.passes.folding import stand_ins
+from vkaccel.plan.plan import padded
 
 ROOT = Path(__file__).resolve().parent.parent
 GIB = 2**30
@@ -127,3 +127,9 @@ def run_python(source, timeout=120, **environment):
     return subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout, cwd=ROOT
     )
+
+
+def anonymous_bytes():
+    """The process's resident memory, less the pages of files that it has mapped."""
+    status = Path("/proc/self/status").read_text("utf-8")
+    return 1024 * sum(int(line.split()[1]) for line in status.splitlines() if line.startswith(("RssAnon", "RssShmem")))

@@ -13,11 +13,12 @@ from vkaccel.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from vkaccel.version import VERSION
 
 if TYPE_CHECKING:
-    from vkaccel.graph.builder import GraphBuilder
-    from vkaccel.graph.ir import Graph, TensorSpec
+    from vkaccel.builder import Graph, GraphBuilder
     from vkaccel.native.adapters import DeviceInfo
+    from vkaccel.plan.specs import TensorSpec
     from vkaccel.runtime.attention import Gradients, attention, attention_backward, merge_attention, paged_attention
     from vkaccel.runtime.device import Device, devices
     from vkaccel.runtime.job import Job
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 else:
     # The rest is imported on first use, so that a program which only may need vkaccel starts quickly.
     _HOMES = {
-        "graph.builder": "GraphBuilder",
-        "graph.ir": "Graph TensorSpec",
+        "builder": "Graph GraphBuilder",
+        "plan.specs": "TensorSpec",
         "native.adapters": "DeviceInfo",
         "runtime.attention": "Gradients attention attention_backward merge_attention paged_attention",
         "runtime.device": "Device devices",
@@ -48,7 +49,7 @@ else:
         return [*__all__, "__version__"]
 
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Device",

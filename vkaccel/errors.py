@@ -9,8 +9,16 @@ class InvalidGraphError(Error):
     """The model breaks its specification."""
 
 
+class TypeMismatchError(InvalidGraphError):
+    """An operand or an output has the wrong type, which no sizes would change."""
+
+
 class UnsupportedError(Error):
     """The model is valid, but beyond this version of vkaccel or this device."""
+
+
+class TooLargeError(UnsupportedError):
+    """The model is past a limit at these sizes, and may run at smaller ones."""
 
 
 class InputError(Error):

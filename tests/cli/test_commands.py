@@ -66,7 +66,7 @@ def test_selftest_fails_when_a_kernel_writes_nothing(cli, selector, monkeypatch)
     monkeypatch.setattr(selftest, "cases", lambda: [first_case])
     status, out, _ = cli("selftest", "--json")
     assert (status, json.loads(out)["passed"]) == (0, True)
-    monkeypatch.setattr("vkaccel.native.commands.Recording._compute", lambda *_: None)
+    monkeypatch.setattr("vkaccel.native.api.vk.vkCmdDispatch", lambda *_: None)
     status, out, _ = cli("selftest")
     assert status == 1
     assert "FAILED: IDENTITY" in out

@@ -23,16 +23,16 @@ def test_tuning_rejects_a_wrong_candidate_and_later_devices_use_the_winner(selec
     ((site, (names, _)),) = lower(GRAPH, vkaccel.Device(selector).limits).choices.items()
     broken, fastest, picked = names[1], names[2], []
 
-    def planted(graph, limits, **options):
+    def planted(graph, limits, *options):
         picked.append(limits.tuned.get(site))
-        plan = lower(graph, limits, **options)
-        return replace(plan, stages=(plan.stages[0]._replace(submits=((),)),)) if picked[-1] == broken else plan
+        plan = lower(graph, limits, *options)
+        return replace(plan, stages=(plan.stages[0]._replace(dispatches=()),)) if picked[-1] == broken else plan
 
     def clocked(*arguments):
         return [row | {"seconds": 1 if picked[-1] == fastest else 2} for row in profile(*arguments)]
 
     profile = tuning.profile
-    monkeypatch.setattr(commands, "lower", planted)
+    monkeypatch.setattr("vkaccel.compiler.lower", planted)
     monkeypatch.setattr(tuning, "profile", clocked)
     assert main(["tune", str(tmp_path / "m.tosa"), "--seconds", "0", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)

@@ -6,8 +6,8 @@ import pytest
 import vkaccel
 from tests.conformance import judge, runner, suite
 from tests.reference import tool
-from vkaccel.lowering import elementwise
 from vkaccel.lowering.formula import Number, step
+from vkaccel.lowering.operators import elementwise
 
 
 @pytest.fixture(scope="module")

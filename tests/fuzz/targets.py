@@ -9,12 +9,13 @@ import onnx
 
 import vkaccel
 from tests.onnx import node_suite
+from tests.onnx.validation import check_every_import
 from tests.random_graphs import FAMILIES, random_network, random_use
 from vkaccel.cli.arrays import made_up
+from vkaccel.compiler import checked
 from vkaccel.formats import read_model
-from vkaccel.graph.ir import NeedsValues
-from vkaccel.lowering import admit
-from vkaccel.passes import prepare
+from vkaccel.graph.ir import Graph
+from vkaccel.plan.symbolic import Trace
 
 MOST_BYTES = 8192
 EDGES = [0, 1, 2, 3, 7, 8, 127, 128, 254, 255]
@@ -80,18 +81,13 @@ def mutated(kind, number):
 
 def accepted(data):
     """The valid Graph in a file, or None if it is refused. Any other error escapes."""
+    check_every_import()
     try:
-        model = read_model(data)
-        if isinstance(model, vkaccel.Graph):
-            admit(graph := prepare(model))
-            return graph
-        shapes, known = [tuple(2 if isinstance(size, str) else size for size in x.shape) for x in model.inputs], {}
-        while True:
-            try:
-                return model.graph(shapes, known)
-            except NeedsValues as need:
-                pairs = zip(model.inputs, shapes, strict=True)
-                known |= {x.name: np.ones(shape, x.dtype) for x, shape in pairs if x.name in need.names}
+        model = checked(read_model(data))
+        if isinstance(model, Graph):
+            return model
+        shapes = [tuple(2 if isinstance(size, str) else size for size in x.shape) for x in model.inputs]
+        return model.graph(Trace(exact=True), shapes, None)
     except vkaccel.Error:
         return None
 

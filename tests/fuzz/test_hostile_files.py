@@ -7,7 +7,8 @@ import vkaccel
 from tests.fuzz import targets
 from tests.onnx.models import parsed
 from vkaccel import formats
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
+from vkaccel.graph.ir import Graph, Operator
+from vkaccel.plan.specs import TensorSpec
 
 
 @pytest.mark.parametrize("kind", ["tosa", "onnx"])
@@ -32,7 +33,7 @@ def fanned_out(width, depth):
 
 def test_subgraphs_that_are_shared_until_they_are_huge(tmp_path):
     graph = fanned_out(30, 6)
-    graph.save(tmp_path / "m.tosa")
+    vkaccel.Graph.save(graph, tmp_path / "m.tosa")
     with pytest.raises(vkaccel.UnsupportedError, match="over 200,000 operators"):
         vkaccel.load(graph)
     with pytest.raises(vkaccel.UnsupportedError, match="grows over 16 times"):
@@ -59,7 +60,9 @@ def function(name, body):
 
 
 DOUBLING = [function(f"F{n}", f"t = own.F{n + 1}(a) b = own.F{n + 1}(t)") for n in range(28)]
-ENDLESS = "Loop<body = b (int64 i, bool c, float s) => (bool d, float t) { d = Identity(c) t = Neg(s) }>(n, , x)"
+ENDLESS = (
+    "Loop<body = b (int64 i, bool c, float s) => (bool d, float t) { d = Identity(c) t = Unsqueeze(s, zero) }>(n, , x)"
+)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,7 @@ ENDLESS = "Loop<body = b (int64 i, bool c, float s) => (bool d, float t) { d = I
     [
         ("y = own.F(x)", [function("F", "b = own.F(a)")], "nested over 32 deep"),
         ("y = own.F0(x)", [*DOUBLING, function("F28", "b = Neg(a)")], "over 100,000 nodes"),
-        (f"n = Constant<value_int = 999999999999>() y = {ENDLESS}", [], "over 100,000 nodes"),
+        (f"n = Constant<value_int = 999999999999>() zero = Constant<value_ints = [0]>() y = {ENDLESS}", [], "axes"),
         ("s = Constant<value_ints = [65536, 65536, 65536]>() y = Expand(x, s)", [], r"2\*\*31 elements"),
     ],
     ids=["recursion", "doubling", "loop", "shape"],

@@ -11,7 +11,8 @@ from vkaccel.formats.tosa import schema
 from vkaccel.graph.arrays import converted
 from vkaccel.graph.ir import Operator
 from vkaccel.graph.rules import RULES
-from vkaccel.lowering import CONTROL_FLOW, LOWERINGS, admit
+from vkaccel.lowering.admission import admit
+from vkaccel.lowering.operators import CONTROL_FLOW, LOWERINGS
 from vkaccel.passes import prepare
 
 GRAPH = matmul_graph(1, 2, 3, 4)

@@ -14,7 +14,7 @@ from tests.passes.test_attention import spelled_out
 from tests.support import normal, optimized, run_guarded
 from vkaccel.graph import dtypes as t
 from vkaccel.lowering import lower
-from vkaccel.lowering.attention import backward
+from vkaccel.lowering.operators.attention import backward
 from vkaccel.passes import prepare
 
 SEEDS = range(int(os.environ.get("VKACCEL_TEST_SEEDS", "3")))

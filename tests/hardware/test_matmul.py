@@ -6,8 +6,9 @@ import pytest
 import vkaccel
 from tests.support import TIGHT_BUDGETS, check_matmul, matmul_graph, normal, run_guarded
 from vkaccel.diagnostics.oracles import ascending_sum, matmul_error
-from vkaccel.lowering import lower, matmul_tiling
-from vkaccel.lowering.limits import SHUFFLE
+from vkaccel.lowering import lower
+from vkaccel.lowering.targets import matmul as matmul_tiling
+from vkaccel.plan.limits import SHUFFLE
 
 
 def odd_shape(seed):

@@ -11,7 +11,7 @@ from tests.support import identity_graph, matmul_graph, normal
 from vkaccel.diagnostics.oracles import matmul_error
 from vkaccel.graph import dtypes
 from vkaccel.native import transfer
-from vkaccel.runtime import slot
+from vkaccel.runtime import ports
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_bad_partial_write_changes_nothing(device, index, values):
 
 @pytest.mark.parametrize("piece_bytes", [100, 2**20])
 def test_arrays_and_constants_through_a_full_ring(device, piece_bytes, monkeypatch):
-    monkeypatch.setattr(slot, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(ports, "PIECE_BYTES", piece_bytes)
     b = normal(0, 1, 33, 45)
     program = vkaccel.load(matmul_graph(1, 21, 33, 45), device=device, constants={"b": b})
     jobs = [program.submit({"a": normal(seed, 1, 21, 33)}) for seed in range(11)]

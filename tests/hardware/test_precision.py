@@ -149,7 +149,7 @@ def test_hot_paths_are_accurate_without_a_corrected_division_for_each_element(de
     model = parsed(f"g (float[64,41] x) => (float[64,41] y) {{ {HOT_PATHS[name]} }}", last=[-1], **constants)
     program = vkaccel.load(model.SerializeToString(), device=device)
     np.testing.assert_allclose(program.run({"x": x})["y"], oracle(model, {"x": x})[0], rtol=1e-6, atol=1e-6)
-    (dispatch,) = program._open_state().plan.dispatches
+    (dispatch,) = program._open_state().plans.choose((x.shape,), {})[0].plan.dispatches
     opcodes = {word & 0xFF for key, word in dispatch.kernel.constants if key.startswith("STEP_")}
     corrected = {codes()[f"OP_{opcode}"] for opcode in ("FLOAT_DIV", "RECIPROCAL", "SQRT")}
     assert not opcodes & corrected

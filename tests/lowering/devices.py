@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import cache
 
 from scripts.build_shaders import instructions
-from vkaccel.lowering import limits as features
-from vkaccel.lowering.limits import DeviceLimits, MatrixShape
+from vkaccel.lowering.memory import lay_out
+from vkaccel.plan import limits as features
+from vkaccel.plan.limits import DeviceLimits, MatrixShape
 
 SUBGROUPS = DeviceLimits.features | {features.ARITHMETIC, features.FULL_SUBGROUPS, "shaderFloat16", "shaderInt8"}
 EVERYTHING = SUBGROUPS | {features.DOT_PRODUCTS, features.MATRICES, "vulkanMemoryModel"}
@@ -80,8 +81,9 @@ def workgroup(kernel):
 
 
 def assert_within(plan, limits):
-    assert all(size <= limits.max_allocation for size in plan.arena.pool_sizes)
-    for submit in (submit for stage in plan.stages for submit in stage.submits):
+    arena, stages = lay_out(plan)
+    assert all(size <= limits.max_allocation for size in arena.pool_sizes)
+    for submit in (submit for submits in stages for submit in submits):
         assert sum(step.dispatch.work for step in submit) <= limits.max_submit_work
     for dispatch in plan.dispatches:
         module, (size, shared_bytes) = dispatch.kernel.module, workgroup(dispatch.kernel)

@@ -12,8 +12,9 @@ import vkaccel
 from tests.lowering.devices import assert_within
 from tests.support import copy, identity_graph, matmul_graph
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import ROUND_TO_EVEN, DeviceLimits
+from vkaccel.lowering.memory import lay_out
 from vkaccel.passes import prepare
+from vkaccel.plan.limits import ROUND_TO_EVEN, DeviceLimits
 
 sizes = st.floats(0, 22).map(lambda power: int(2**power))
 devices = st.builds(
@@ -52,7 +53,7 @@ def test_kernel_choice_and_specialization(shape, kernel_class, module):
 
 def test_a_long_product_is_cut_into_submits_that_share_one_pipeline():
     plan = lower(matmul_graph(1, 4096, 4096, 4096), DeviceLimits())
-    assert 7 <= len(plan.stages[0].submits) <= 16
+    assert 7 <= len(lay_out(plan).stages[0]) <= 16
     assert len({dispatch.kernel for dispatch in plan.dispatches}) == 1
 
 
@@ -73,7 +74,7 @@ def test_shared_weights_are_packed_once():
     builder = vkaccel.GraphBuilder()
     weights, x = builder.constant(np.ones((1, 64, 64))), builder.input("x", (1, 64, 64))
     plan = lower(prepare(builder.build(builder.matmul(builder.matmul(x, weights), weights))), DeviceLimits())
-    assert [make().size for make in plan.constants.values()] == [64 * 64]
+    assert [sum(piece.size for piece in make()) for make in plan.constants.values()] == [64 * 64]
 
 
 def copies(lengths, sources):
@@ -91,17 +92,18 @@ def copies(lengths, sources):
 )
 def test_the_arena_never_overlaps_live_tensors_and_barriers_order_every_conflict(lengths, sources, max_allocation):
     plan = lower(copies(lengths, sources), DeviceLimits(max_allocation=max_allocation))
-    assert all(size <= max_allocation for size in plan.arena.pool_sizes)
-    owner = [np.full(size, None) for size in plan.arena.pool_sizes]  # of each byte
-    since_barrier = [np.zeros(size, int) for size in plan.arena.pool_sizes]  # 1 if read, 2 if written
-    for dispatch, after_barrier in itertools.chain(*plan.stages[0].submits):
+    arena = lay_out(plan).arena
+    assert all(size <= max_allocation for size in arena.pool_sizes)
+    owner = [np.full(size, None) for size in arena.pool_sizes]  # of each byte
+    since_barrier = [np.zeros(size, int) for size in arena.pool_sizes]  # 1 if read, 2 if written
+    for dispatch, after_barrier in itertools.chain(*lay_out(plan).stages[0]):
         if after_barrier:
             since_barrier = [np.zeros_like(marks) for marks in since_barrier]
         for window in dispatch.windows.values():
-            if window.storage in plan.arena.places:
-                pool, offset = plan.arena.places[window.storage]
+            if window.storage in arena.places:
+                pool, offset = arena.places[window.storage]
                 span = slice(offset, offset + window.storage.spec.nbytes)
-                assert span.stop <= plan.arena.pool_sizes[pool] and offset % 256 == 0
+                assert span.stop <= arena.pool_sizes[pool] and offset % 256 == 0
                 assert since_barrier[pool][span].max() <= (0 if window.written else 1)
                 since_barrier[pool][span] = 1 + window.written
                 if window.written:
@@ -114,9 +116,9 @@ def test_a_chain_reuses_two_tensors_of_memory_and_independent_work_has_no_barrie
     x = first = builder.input("x", (1000,))
     for _ in range(50):
         x = copy(builder, x)
-    assert sum(lower(builder.build(x), DeviceLimits()).arena.pool_sizes) < 2.1 * 4096
+    assert sum(lay_out(lower(builder.build(x), DeviceLimits())).arena.pool_sizes) < 2.1 * 4096
     side_by_side = prepare(builder.build(copy(builder, first), copy(builder, first)))
-    assert [step.after_barrier for step in lower(side_by_side, DeviceLimits()).stages[0].submits[0]] == [False, False]
+    assert [step.after_barrier for step in lay_out(lower(side_by_side, DeviceLimits())).stages[0][0]] == [False, False]
 
 
 def test_a_budget_that_nothing_fits_is_named():

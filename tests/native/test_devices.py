@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 import vkaccel
-from vkaccel.lowering.limits import DeviceLimits
 from vkaccel.native import instance
 from vkaccel.native.adapters import Adapter, adapters, ranked, select
 from vkaccel.native.api import text, vk
 from vkaccel.native.context import PORTABILITY_SUBSET, Context
+from vkaccel.plan.limits import DeviceLimits
 
 
 def adapter(name, kind, gib):

@@ -1,5 +1,4 @@
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 import vkaccel
 from tests.support import GIB, MEMORY_TABLES, copy, identity_graph
 from vkaccel.lowering import lower
-from vkaccel.lowering.plan import Step
+from vkaccel.lowering.memory.schedule import Step
 from vkaccel.native import memory
 from vkaccel.native.api import vk
 from vkaccel.native.instance import validation_messages
@@ -39,7 +38,7 @@ def test_buffers_never_overlap_and_freed_memory_comes_back(own_device, steps):
         live.append(backend.allocator.allocate(nbytes, "device"))
         assert live[-1].nbytes >= nbytes and live[-1].offset % memory.ALIGNMENT == 0
         assert live[-1].offset + live[-1].nbytes <= live[-1].block.nbytes
-        spans = sorted((*buffer.place, buffer.nbytes) for buffer in live)
+        spans = sorted((id(buffer.block), buffer.offset, buffer.nbytes) for buffer in live)
         assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(spans))
         if frees:
             live.pop(victim % len(live))
@@ -64,10 +63,10 @@ def test_memory_that_is_not_coherent_is_flushed_and_invalidated(any_memory_devic
     assert "".join(calls) == ("Q" if coherent else "FQI")
 
 
-def test_the_validation_layer_catches_a_missing_barrier(own_device):
+def test_the_validation_layer_catches_a_missing_barrier(own_device, monkeypatch):
     builder = vkaccel.GraphBuilder()
     plan = lower(builder.build(copy(builder, copy(builder, builder.input("x", (9,))))), own_device.limits)
-    stage = plan.stages[0]._replace(submits=(tuple(Step(dispatch, False) for dispatch in plan.dispatches),))
-    vkaccel.Program(own_device, replace(plan, stages=(stage,))).run({"x": np.zeros(9)})
+    monkeypatch.setattr("vkaccel.lowering.memory.schedule", lambda steps, *_: (tuple(Step(x, False) for x in steps),))
+    vkaccel.Program(own_device, plan).run({"x": np.zeros(9)})
     assert any("READ_AFTER_WRITE" in message.replace("-", "_") for message in validation_messages)
     validation_messages.clear()

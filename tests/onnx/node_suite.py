@@ -21,6 +21,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
 import vkaccel
+from tests.onnx.validation import check_every_import
 from vkaccel import onnx_backend
 from vkaccel.native.instance import validation_messages
 
@@ -57,6 +58,7 @@ def run(name):
 
 
 def outcome(name):
+    check_every_import()
     try:
         validation_messages.clear()
         run(name)

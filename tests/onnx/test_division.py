@@ -7,7 +7,7 @@ import vkaccel
 from tests.onnx.models import assert_agree, check, one_node, oracle, parsed, run
 from vkaccel.formats import read_model
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import TYPICAL_GPU
+from vkaccel.plan.limits import TYPICAL_GPU
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 BY_ZERO = "INTDIV 'y.*division by zero"
@@ -48,7 +48,7 @@ def test_a_zero_in_shape_arithmetic(device):
     model = parsed(f"g (float[n] x, int64[1] parts) => (float[a, b] y) {{ {body} }}")
     inputs = {"x": np.arange(6, dtype=np.float32), "parts": np.array([2])}
     check(device, model, inputs)
-    with pytest.raises(vkaccel.InputError, match="division by zero in INTDIV 'y"):
+    with pytest.raises(vkaccel.InputError, match=r"INTDIV 'y.*division by zero.*'parts'"):
         run(model, inputs | {"parts": [0]}, device)
 
 
@@ -69,5 +69,5 @@ def test_an_empty_tensor_divides_nothing(device):
 
 def test_a_known_divisor_and_a_mean_pay_for_no_check():
     model = parsed("g (int64[9] x) => (int64[1] y) { q = Div(x, c) r = Mod(q, c) y = ReduceMean(r) }", c=[3])
-    graph = read_model(model.SerializeToString()).graph([(9,)], {})
+    graph = read_model(model.SerializeToString()).static_graph()
     assert not lower(graph, TYPICAL_GPU).faults

@@ -10,12 +10,10 @@ import vkaccel
 from tests.onnx.models import assert_agree, check, oracle, parsed, run
 from tests.support import normal, run_python
 from vkaccel.cli import main
+from vkaccel.compiler import Options, checked, compile_model
 from vkaccel.formats import read_model
-from vkaccel.lowering import lower
-from vkaccel.lowering.limits import TYPICAL_GPU
-from vkaccel.passes import optimize
 from vkaccel.passes.folding import stand_ins
-from vkaccel.runtime.recent import CACHED_PROGRAMS
+from vkaccel.plan.limits import TYPICAL_GPU
 
 WEIGHTS = normal(0, 128, 128)
 
@@ -31,11 +29,11 @@ def load(model, device, **options):
 def test_any_batch_runs_on_one_copy_of_the_weights(own_device):
     program, backend = load(linear(), own_device), own_device._open_state()
     assert program.inputs == (("x", ("batch", 128), np.float32),)
-    for batch in range(CACHED_PROGRAMS + 8):
+    for batch in range(40):
         x = normal(batch, batch, 128)
         assert program.output_specs({"x": x})[0].shape == (batch, 128)
         assert_agree([program.run({"x": x})["y"]], [x @ WEIGHTS])
-    assert len(program._state.programs) == CACHED_PROGRAMS
+    assert len(program._state.plans.recent) <= 4
     assert len(backend.constants) == 1 and backend.context.live_objects["Pipeline"] <= 2
     with pytest.raises(vkaccel.InputError, match=r"has shape \[2, 5\]; pass shape \['batch', 128\]"):
         program.run({"x": np.zeros((2, 5))})
@@ -48,7 +46,7 @@ def test_tensors_in_and_out(any_memory_device):
         assert_agree([y.numpy(), program.run({"x": x})["y"]], [x @ WEIGHTS] * 2)
 
 
-def test_an_input_that_decides_a_shape_joins_the_key(device):
+def test_an_input_that_decides_a_shape_is_read_before_the_run(device):
     model = parsed("g (float[12] x, int64[2] s) => (float[a, b] y) { t = Abs(s) y = Reshape(x, t) }")
     program, x = load(model, device), normal(0, 12)
     for shape in ([3, 4], [2, -6], [3, 4], device.tensor(np.array([1, 12]))):
@@ -58,19 +56,13 @@ def test_an_input_that_decides_a_shape_joins_the_key(device):
     assert load(model, device, constants={"s": [6, 2]}).outputs[0].shape == (6, 2)
 
 
-def test_a_shape_that_depends_on_data_is_refused(device):
-    model = parsed("g (float[99] x) => (float[n] y) { s = ArgMax(x) y = ConstantOfShape(s) }")
-    with pytest.raises(vkaccel.UnsupportedError, match="ConstantOfShape 'y': a shape or an axis depends on values"):
-        load(model, device)
-
-
 def test_if_on_the_device_and_on_the_host(device):
     branches = "<then_branch = a () => (float[n] p) { p = Add(x, x) }, else_branch = b () => (float[n] q) { %s }>"
     computed = "t = ReduceSum(x) zero = Constant<value_float = 0.0>() c = Greater(t, zero)"
     model = parsed(f"g (float[n] x) => (float[n] y) {{ {computed} y = If {branches % 'q = Identity(x)'} (c) }}")
     program = load(model, device)
     assert [program.run({"x": x})["y"].tolist() for x in ([1, 2], [-1, -2])] == [[2, 4], [-1, -2]]
-    assert len(program._state.programs) == 1
+    assert len(program._state.plans.recent) == 1
     model = parsed(f"g (float[n] x, bool c) => (float[m] y) {{ y = If {branches % 'q = Concat<axis = 0>(x, x)'} (c) }}")
     program = load(model, device)
     assert [program.run({"x": [1], "c": c})["y"].tolist() for c in (True, False)] == [[2], [1, 1]]
@@ -86,8 +78,8 @@ def test_functions_unsorted_nodes_and_an_input_that_is_an_output(device):
 
 
 def dispatches(model, *shapes):
-    graph = read_model(model.SerializeToString()).graph(shapes, {})
-    return lower(optimize(graph, stand_ins), TYPICAL_GPU).dispatches
+    source = checked(read_model(model.SerializeToString()))
+    return compile_model(source, Options(evaluate=stand_ins), TYPICAL_GPU, shapes).dispatches
 
 
 def test_a_convolutional_block_stays_channels_last_and_fused(device):

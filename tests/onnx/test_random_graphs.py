@@ -27,7 +27,7 @@ def test_graphs_that_depend_on_data_are_valid():
     """The oracle asserts that each value has the shape that the generator expects."""
     kinds = set()
     for seed in range(60):
-        oracle, random = Oracle(seed, ("computed_sizes", "control_flow")), np.random.default_rng(seed)
+        oracle, random = Oracle(seed), np.random.default_rng(seed)
         runs = random_sizes(oracle.draft, random, 3)
         results = [oracle.run(random_inputs(oracle.draft, random, sizes), sizes) for sizes in runs]
         assert any(results)

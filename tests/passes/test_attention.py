@@ -6,9 +6,9 @@ import pytest
 import vkaccel
 from tests.support import normal, optimized
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import TYPICAL_GPU
 from vkaccel.passes import optimize, prepare
 from vkaccel.passes.folding import stand_ins
+from vkaccel.plan.limits import TYPICAL_GPU
 
 INPUTS = {name: normal(seed, 2, 3, 10, 8) for seed, name in enumerate("qkv")} | {"bias": normal(3, 2, 1, 1, 10)}
 

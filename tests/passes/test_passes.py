@@ -7,11 +7,13 @@ import vkaccel
 from tests.support import normal, optimized, shared
 from vkaccel.diagnostics.profile import summary
 from vkaccel.formats import read_model
+from vkaccel.graph.pruning import drop_dead_operators
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import TYPICAL_GPU
+from vkaccel.lowering.memory import lay_out
 from vkaccel.passes import prepare
 from vkaccel.passes.folding import fold_constants
-from vkaccel.passes.simplify import absorb_pads, drop_dead_operators, merge_duplicates
+from vkaccel.passes.simplify import absorb_pads, merge_duplicates
+from vkaccel.plan.limits import TYPICAL_GPU
 
 WEIGHTS, BIAS = normal(0, 16, 3, 3, 8), normal(1, 16)
 
@@ -141,7 +143,7 @@ def test_the_arena_is_near_the_peak_of_live_tensors(name):
     plan = lower(optimized(prepare(read_model(shared(f"models/{name}/model.tosa")))), TYPICAL_GPU)
     uses = {
         storage: [n for n, d in enumerate(plan.dispatches) if storage in {w.storage for w in d.windows.values()}]
-        for storage in plan.arena.places
+        for storage in lay_out(plan).arena.places
     }
     peak = max(
         sum(s.spec.nbytes for s, times in uses.items() if times[0] <= now <= times[-1])

@@ -13,7 +13,8 @@ from tests.attention_reference import assert_close, exact_operands, paged_call
 from tests.support import normal
 from vkaccel.graph import dtypes as t
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import TYPICAL_GPU
+from vkaccel.lowering.memory import lay_out
+from vkaccel.plan.limits import TYPICAL_GPU
 
 Q, K, V, GRAD = (normal(seed, 2, 4, 8, 8) for seed in range(4))
 
@@ -209,7 +210,7 @@ def training_graph(tokens, dim):
 
 def test_working_memory_is_linear_in_tokens():
     limits = replace(TYPICAL_GPU, kernel_class="cpu", subgroup_size=8)
-    short, long = (sum(lower(training_graph(tokens, 64), limits).arena.pool_sizes) for tokens in (8192, 16384))
+    short, long = (sum(lay_out(lower(training_graph(tokens, 64), limits)).arena.pool_sizes) for tokens in (8192, 16384))
     assert long < 2.05 * short and long < 16384**2 * 4 / 10
 
 

@@ -7,7 +7,7 @@ import pytest
 import vkaccel
 from tests import reference
 from vkaccel.formats import read_model
-from vkaccel.runtime.program import RING_SLOTS
+from vkaccel.runtime.slot import RING_SLOTS
 
 SCALAR, PAIR = ((), np.int32), ((2,), np.int32)
 

@@ -11,9 +11,9 @@ import pytest
 import vkaccel
 from tests.support import copy, identity_graph, matmul_graph, normal, unshared_device
 from vkaccel.lowering import lower
+from vkaccel.lowering.memory import lay_out
 from vkaccel.native.api import vk
-from vkaccel.runtime.program import RING_SLOTS
-from vkaccel.runtime.recorder import CACHED_BINDINGS
+from vkaccel.runtime.slot import RING_SLOTS
 
 
 def chain_graph(length):
@@ -98,15 +98,19 @@ def test_run_async_does_not_block_on_a_ring_that_others_have_filled(own_device, 
     assert asyncio.run(main())["y"] == 7
 
 
+def place_of(tensor):
+    return id(tensor._open_state().block), tensor._open_state().offset
+
+
 def test_a_job_keeps_its_buffers_when_all_else_is_closed(own_device, gate):
     a, b = normal(0, 1, 200, 200), normal(1, 1, 200, 200)
     program = vkaccel.load(matmul_graph(1, 200, 200, 200), device=own_device, constants={"b": b})
     with program, own_device.tensor(a) as tensor:
-        place = tensor._open_state().place
+        place = place_of(tensor)
         job = program.submit({"a": tensor})
     gc.collect()
     usurpers = [own_device.tensor(np.full_like(a, np.nan)) for _ in range(4)]
-    assert place not in [usurper._open_state().place for usurper in usurpers]
+    assert place not in [place_of(usurper) for usurper in usurpers]
     gate.set()
     own_device.close()
     np.testing.assert_allclose(job.result()["y"], a @ b, atol=1e-3)
@@ -114,7 +118,7 @@ def test_a_job_keeps_its_buffers_when_all_else_is_closed(own_device, gate):
 
 def test_threads_share_a_device_and_a_program_of_many_submits(device):
     plan = lower(chain_graph(6), replace(device.limits, max_submit_work=200_000))
-    assert len(plan.stages[0].submits) == 6
+    assert len(lay_out(plan).stages[0]) == 6
     shared = vkaccel.Program(device, plan)
 
     def work(thread):
@@ -129,24 +133,26 @@ def test_threads_share_a_device_and_a_program_of_many_submits(device):
 
 
 def test_warm_runs_record_nothing_and_new_tensors_record_little(device, monkeypatch):
+    dispatches = counted(monkeypatch, "vkCmdDispatch")
     program, x = vkaccel.load(chain_graph(50), device=device), normal(0, 1000)
     program.run({"x": x})
-    tensor, dispatches = device.tensor(x), counted(monkeypatch, "vkCmdDispatch")
+    tensor, recordings = device.tensor(x), counted(monkeypatch, "vkBeginCommandBuffer")
     program.run({"x": x})
-    assert len(dispatches) == 0
+    assert not recordings
+    dispatches.clear()
     for _ in range(3):
         assert np.array_equal(program.run({"x": tensor})["y"], x)
-    assert len(dispatches) == 1
+    assert len(dispatches) == 2  # those that read the input and write the output
 
 
 def test_recordings_are_bounded(own_device):
     program = vkaccel.load(identity_graph(1), device=own_device)
-    tensors = [own_device.tensor([float(number)]) for number in range(4 * CACHED_BINDINGS)]
+    tensors = [own_device.tensor([float(number)]) for number in range(32)]
     counts = []
     for number, tensor in enumerate(tensors):
         assert program.run({"x": tensor})["y"][0] == number
         counts.append(own_device._open_state().context.live_objects.total())
-    assert counts[-1] == counts[2 * CACHED_BINDINGS]
+    assert counts[-1] == counts[2]
 
 
 def test_closing_releases_every_native_object(own_device):
@@ -255,7 +261,7 @@ def test_a_timeout_holds_while_another_thread_waits_for_a_slot(own_device, gate)
 
 
 def test_large_copies_stop_at_the_deadline_and_go_on_later(any_memory_device, monkeypatch):
-    monkeypatch.setattr("vkaccel.runtime.slot.PIECE_BYTES", 400)
+    monkeypatch.setattr("vkaccel.runtime.ports.PIECE_BYTES", 400)
     program, x = vkaccel.load(identity_graph(2, 500), device=any_memory_device), normal(0, 2, 500)
     with pytest.raises(TimeoutError):
         program.run({"x": x}, timeout=0)

@@ -78,7 +78,7 @@ def test_what_cannot_be_pickled_says_so(device, monkeypatch):
     for thing, message in ((device, "open one there"), (device.empty(1, bool), "numpy"), (program, "is closed")):
         with pytest.raises(vkaccel.InputError, match=message):
             pickle.dumps(thing)
-    monkeypatch.setattr(vkaccel, "__version__", "9")
+    monkeypatch.setattr("vkaccel.runtime.load.VERSION", "9")
     with pytest.raises(vkaccel.UnsupportedError, match="pickled by vkaccel 0"):
         pickle.loads(sent)
 

@@ -12,8 +12,8 @@ from numpy.lib import format as npy
 
 from vkaccel.errors import InputError
 from vkaccel.files import replacing
-from vkaccel.graph.dtypes import FLOATS, Array, DType
-from vkaccel.graph.ir import TensorSpec
+from vkaccel.graph.dtypes import FLOATS
+from vkaccel.plan.specs import Array, DType, TensorSpec
 
 _DAMAGE = (ValueError, SyntaxError, TokenError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
 

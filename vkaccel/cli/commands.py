@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
@@ -17,7 +16,7 @@ import typer
 
 import vkaccel
 from vkaccel.cli import arrays
-from vkaccel.cli.models import Fixed, fixed
+from vkaccel.cli.models import Request, requested
 from vkaccel.cli.report import (
     described,
     dispatch_cells,
@@ -29,20 +28,19 @@ from vkaccel.cli.report import (
     print_profile,
     print_table,
 )
+from vkaccel.compiler import Options, checked
 from vkaccel.diagnostics import profile as profiling
 from vkaccel.diagnostics import tuning
 from vkaccel.diagnostics.report import hardware_report
 from vkaccel.diagnostics.selftest import selftest as run_selftest
 from vkaccel.diagnostics.timing import duration, time_calls
 from vkaccel.files import replacing
-from vkaccel.graph.arrays import conformed
-from vkaccel.graph.dtypes import Array
-from vkaccel.lowering import admit, lower
-from vkaccel.lowering.limits import TYPICAL_GPU
-from vkaccel.lowering.plan import Plan
-from vkaccel.passes import optimize
+from vkaccel.graph.ir import Graph
 from vkaccel.passes.folding import stand_ins
-from vkaccel.runtime.load import evaluator, planned
+from vkaccel.plan.limits import TYPICAL_GPU
+from vkaccel.plan.specs import Array, TensorSpec
+from vkaccel.runtime.device import shared_device
+from vkaccel.runtime.load import options_for, program_of
 
 app = typer.Typer(
     help=vkaccel.__doc__,
@@ -111,21 +109,22 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a model and its plan, or say why it cannot run. Needs no Vulkan."""
-    graph, _, family = fixed(model, inputs, constants, dims, make_up=True)
+    request = requested(model, inputs, constants, dims, make_up=True)
+    graph = request.graph()
+    outputs = graph.outputs or request.model.outputs
     operators = dict(Counter(operator.kind for operator in graph.all_operators()).most_common())
     constant_bytes = sum(values.nbytes for values in graph.constants.values())
     limits = TYPICAL_GPU if device is None else vkaccel.Device(device).limits
     plan, obstacle = None, None
     try:
-        admit(graph)
-        plan = lower(optimize(graph, stand_ins), limits, family=family)
+        plan = request.planner(Options(evaluate=stand_ins))(limits)
     except vkaccel.UnsupportedError as error:
         obstacle = str(error)
     steps = [profiling.described(dispatch) for dispatch in plan.dispatches] if plan else []
     totals = profiling.summary(plan) if plan else {}
 
     if as_json:
-        ports = {"inputs": list(map(described, graph.inputs)), "outputs": list(map(described, graph.outputs))}
+        ports = {"inputs": list(map(described, graph.inputs)), "outputs": list(map(described, outputs))}
         facts = {"operators": operators, "constant_bytes": constant_bytes, "unsupported": obstacle}
         print_json(ports | facts | {"plan": plan and totals | {"steps": steps}})
         return
@@ -134,12 +133,14 @@ def inspect(
             ["#", "Operators", "Result", "Kernel"], [(n, *dispatch_cells(step)) for n, step in enumerate(steps)]
         )
         print_line("")
-    roles = [("input", spec) for spec in graph.inputs] + [("output", spec) for spec in graph.outputs]
+    roles = [("input", spec) for spec in graph.inputs] + [("output", spec) for spec in outputs]
     print_table(["", "Name", "Type", "Shape"], [(role, *described(spec).values()) for role, spec in roles])
     print_line(f"Operators: {', '.join(f'{count} {kind}' for kind, count in operators.items()) or 'none'}")
     print_line(f"Constants: {len(graph.constants):,}, of {constant_bytes:,} bytes")
     if totals:
         print_line(f"Plan: {', '.join(f'{name} {count:,}' for name, count in totals.items())}".replace("_", " "))
+    if not graph.outputs:
+        print_line("That is as far as a size that the device computes. The rest is planned in the first run.")
     print_line(f"Supported: no; {obstacle}" if obstacle else "Supported: yes")
 
 
@@ -157,13 +158,13 @@ def run(
 ) -> None:
     """Run a model once."""
     output = output and _destination(output, model, inputs, constants)
-    source = fixed(model, inputs, constants, None, make_up=False)
-    program, _ = _load(source, device, strict)
-    results = _runner(program, source.given, memory, timeout)()
+    request = requested(model, inputs, constants, None, make_up=False)
+    program = _load(request, request.given, device, strict)
+    results = _runner(program, request.given, memory, timeout)()
     results = {name: np.asarray(values) for name, values in results.items()}
     if output is not None:
         arrays.write(output, results)
-    summaries = [described(spec) | _summary(results[spec.name]) for spec in program.outputs]
+    summaries = [described(TensorSpec(name, x.shape, x.dtype)) | _summary(x) for name, x in results.items()]
     if as_json:
         print_json({"device": program.device.info.name, "outputs": summaries, "saved_to": output and str(output)})
     else:
@@ -188,16 +189,21 @@ def bench(
 ) -> None:
     """Time a model, from arrays in to arrays out. Inputs that are not given are random."""
     trace, start = trace and _destination(trace, model, inputs, constants), perf_counter()
-    source = fixed(model, inputs, constants, dims, make_up=True)
-    program, plan = _load(source, device, strict)
-    load_seconds, values = perf_counter() - start, source.inputs()
+    request = requested(model, inputs, constants, dims, make_up=True)
+    read_seconds, values = perf_counter() - start, request.inputs()
+    start = perf_counter()
+    program = _load(request, values, device, strict)
+    load_seconds = read_seconds + perf_counter() - start
     call = _runner(program, values, memory)
     start = perf_counter()
     call()
     first_run = perf_counter() - start
     warm = time_calls(call, seconds)
 
-    steps = profiling.profile(program.device, plan, values, seconds) if profile or trace else []
+    steps = []
+    if profile or trace:
+        plan = request.planner(options_for(program.device, strict), program._measure(values)[1])(program.device.limits)
+        steps = profiling.profile(program.device, plan, values, seconds)
     if trace:
         with replacing(trace) as file:
             file.write(json.dumps(profiling.trace(steps)).encode())
@@ -225,11 +231,11 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find a model's fastest kernels on your device, and remember them. Inputs that are not given are random."""
-    source = fixed(model, inputs, constants, dims, make_up=True)
-    admit(source.graph)
+    request = requested(model, inputs, constants, dims, make_up=True)
+    source, values = checked(request.model), request.inputs()
     with vkaccel.Device(device) as opened, loading_progress("Timing candidates") as progress:
-        graph = optimize(source.graph, evaluator(opened, strict=False))
-        findings = tuning.tune(opened, partial(lower, graph, family=source.family), source.inputs(), seconds, progress)
+        contents = None if isinstance(source, Graph) else program_of(source, opened)._measure(values)[1]
+        findings = tuning.tune(opened, request.planner(options_for(opened), contents), values, seconds, progress)
         path = tuning.remember(opened, findings)
     if as_json:
         print_json({"device": opened.info.name, "sites": [finding._asdict() for finding in findings], "saved_to": path})
@@ -270,10 +276,12 @@ def selftest(
         raise typer.Exit(1)
 
 
-def _load(source: Fixed, device: str | None, strict: bool) -> tuple[vkaccel.Program, Plan]:
+def _load(request: Request, inputs: dict[str, Array], device: str | None, strict: bool) -> vkaccel.Program:
+    source = checked(request.model)  # a fault in the model comes before the lack of a device
     with loading_progress() as progress:
-        opened, plan = planned(source.graph, device, strict, family=source.family)
-        return vkaccel.Program(opened, plan, progress), plan
+        program = program_of(source, shared_device(device), strict, progress=progress)
+        program._choose(inputs)  # which compiles the plan for these shapes
+    return program
 
 
 def _destination(path: Path, model: Path, *options: list[str] | None) -> Path:
@@ -290,12 +298,8 @@ def _runner(
 ) -> Callable[[], dict[str, Any]]:
     if memory is None:
         return lambda: program.run(inputs, timeout=timeout)
-    tensors = {
-        name: program.device.tensor(conformed(inputs[name], shape, dtype, f"input {name!r}"), memory)
-        for name, shape, dtype in program.inputs
-        if name in inputs
-    }
-    out = {name: program.device.empty(shape, dtype, memory) for name, shape, dtype in program.outputs}
+    tensors = {name: program.device.tensor(values, memory) for name, values in inputs.items()}
+    out = {name: program.device.empty(shape, dtype, memory) for name, shape, dtype in program.output_specs(inputs)}
     return lambda: program.submit(tensors, out).result(timeout)
 
 

@@ -1,40 +1,77 @@
-"""From a model's file and the options about its inputs, to a Graph with fixed shapes."""
+"""A model's file together with the options about its inputs."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from vkaccel.cli import arrays
 from vkaccel.cli.report import printable
+from vkaccel.compiler import Options, checked, planner_for
 from vkaccel.errors import InputError, InvalidGraphError
 from vkaccel.formats import read_model
 from vkaccel.graph.arrays import conformed
-from vkaccel.graph.dtypes import Array, Shape
-from vkaccel.graph.ir import ANY_AXES, Graph, NeedsValues, TensorSpec
-from vkaccel.lowering.planner import Family
+from vkaccel.graph.ir import ANY_AXES, Graph
 from vkaccel.passes import prepare
-from vkaccel.runtime.program import check_names
+from vkaccel.plan.evaluation import Contents, elements_of
+from vkaccel.plan.limits import DeviceLimits
+from vkaccel.plan.plan import Plan
+from vkaccel.plan.specs import Array, Shape, TensorSpec
+from vkaccel.plan.symbolic import Trace
+from vkaccel.runtime.arguments import check_names
 
-Options = Sequence[str] | None
+if TYPE_CHECKING:
+    from vkaccel.formats.onnx.model import OnnxModel
+
+Named = Sequence[str] | None
 
 
-class Fixed(NamedTuple):
-    graph: Graph
+class Request(NamedTuple):
+    model: "Graph | OnnxModel"
+    shapes: list[Shape]
     given: dict[str, Array]
-    family: Family | None  # if `load` would plan the model for shapes that vary
+
+    def graph(self) -> Graph:
+        """At these shapes. It ends early, with no outputs, if the device has to compute a size."""
+        if isinstance(self.model, Graph):
+            return self.model
+        try:
+            return self.model.graph(Trace(exact=True), self.shapes, _GivenContents(self))
+        except InvalidGraphError as error:
+            if self.shapes == [spec.shape for spec in self.model.inputs]:
+                raise
+            shapes = list(map(list, self.shapes))
+            raise InputError(f"the model cannot take inputs of shapes {shapes}: {error}") from error
+
+    def planner(self, options: Options, contents: Contents | None = None) -> Callable[[DeviceLimits], Plan]:
+        """It plans as `load` would."""
+        plan = planner_for(checked(self.model), options)
+        return lambda limits: plan(limits, self.shapes, contents or _GivenContents(self))
 
     def inputs(self) -> dict[str, Array]:
-        """Those that were not given are random."""
+        """Those that were not given are random, unless they decide a shape."""
+        if len(self.given) < len(self.shapes):
+            self.graph()
         random = np.random.default_rng(0)
-        return {
-            x.name: self.given[x.name] if x.name in self.given else arrays.made_up(x, random) for x in self.graph.inputs
-        }
+        specs = (spec._replace(shape=shape) for spec, shape in zip(self.model.inputs, self.shapes, strict=True))
+        return {x.name: self.given[x.name] if x.name in self.given else arrays.made_up(x, random) for x in specs}
 
 
-def fixed(path: Path, inputs: Options, constants: Options, dims: Options, make_up: bool) -> Fixed:
+class _GivenContents(dict[Hashable, Sequence[int]]):
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __missing__(self, name: Hashable) -> Sequence[int]:
+        if all(spec.name != name for spec in self._request.model.inputs):
+            raise KeyError(name)
+        if name not in self._request.given:
+            raise InputError(f"the values of {[name]} decide a shape, so give them with --input")
+        return elements_of(self._request.given[str(name)])
+
+
+def requested(path: Path, inputs: Named, constants: Named, dims: Named, make_up: bool) -> Request:
     """With `make_up`, inputs may be left out."""
     model = read_model(path)
     frozen = arrays.read_named(constants or [], model.inputs)
@@ -43,20 +80,7 @@ def fixed(path: Path, inputs: Options, constants: Options, dims: Options, make_u
     if not make_up:
         check_names(model.inputs, given)
     given = {x.name: conformed(given[x.name], *x[1:], f"input {x.name!r}") for x in model.inputs if x.name in given}
-    shapes, known = _shapes(model.inputs, given, dims or []), dict[str, Array]()
-    while not isinstance(model, Graph):
-        varies = bool(known) or shapes != [spec.shape for spec in model.inputs]
-        try:
-            return Fixed(model.graph(shapes, known), given, Family() if varies else None)
-        except NeedsValues as need:
-            if absent := sorted(need.names - given.keys()):
-                raise InputError(f"the values of {absent} decide a shape, so give them with --input") from None
-            known |= {name: given[name] for name in need.names}
-        except InvalidGraphError as error:
-            if not varies:
-                raise
-            raise InputError(f"the model cannot take inputs of shapes {list(map(list, shapes))}: {error}") from error
-    return Fixed(model, given, None)
+    return Request(model, _shapes(model.inputs, given, dims or []), given)
 
 
 def _shapes(specs: Sequence[TensorSpec], given: Mapping[str, Array], dims: Sequence[str]) -> list[Shape]:

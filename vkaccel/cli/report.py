@@ -13,7 +13,7 @@ from rich.text import Text
 
 from vkaccel.diagnostics.timing import duration
 from vkaccel.diagnostics.tuning import Finding
-from vkaccel.graph.ir import TensorSpec
+from vkaccel.plan.specs import TensorSpec
 from vkaccel.runtime.device import devices
 
 

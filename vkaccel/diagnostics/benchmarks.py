@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vkaccel.builder import GraphBuilder
+from vkaccel.compiler import checked, compile_model
 from vkaccel.diagnostics.ceilings import Ceilings
 from vkaccel.diagnostics.profile import profile
 from vkaccel.errors import OutOfMemoryError, UnsupportedError
-from vkaccel.graph.builder import GraphBuilder
-from vkaccel.graph.dtypes import BF16, FP16, FP32, INT8, INT32, DType, Shape
-from vkaccel.graph.ir import TensorSpec
-from vkaccel.passes import prepare
+from vkaccel.graph.dtypes import BF16, FP16, FP32, INT8, INT32
+from vkaccel.plan.specs import DType, Shape, TensorSpec
 from vkaccel.runtime.device import Device
-from vkaccel.runtime.load import planned
+from vkaccel.runtime.load import options_for
 
 
 class Benchmark(NamedTuple):
@@ -83,7 +83,7 @@ def measure(device: Device, benchmark: Benchmark, ceilings: Ceilings, seconds: f
     )
     noise = (random.uniform(-0.5, 0.5, 2**20 + 1) * (200 if benchmark.dtype == INT8 else 1)).astype(benchmark.dtype)
     try:
-        plan = planned(prepare(graph), device, strict=False)[1]
+        plan = compile_model(checked(graph), options_for(device), device.limits)
         inputs = {spec.name: device.tensor(np.resize(noise, spec.shape)) for spec in graph.inputs}
         steps = profile(device, plan, inputs, seconds)
     except (UnsupportedError, OutOfMemoryError) as error:

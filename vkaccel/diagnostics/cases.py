@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from vkaccel.builder import GraphBuilder
 from vkaccel.diagnostics.oracles import ascending_sum, attention_weights, for_each_head, matmul_error
-from vkaccel.graph.builder import GraphBuilder
 from vkaccel.graph.draft import Draft
-from vkaccel.graph.dtypes import BF16, FP8E4M3, FP16, FP32, INT8, Array
-from vkaccel.graph.ir import Graph, TensorSpec
+from vkaccel.graph.dtypes import BF16, FP8E4M3, FP16, FP32, INT8
+from vkaccel.graph.ir import Graph
 from vkaccel.passes.fusion import fuse
+from vkaccel.plan.specs import Array, TensorSpec
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 from vkaccel.diagnostics.timing import time_calls
 from vkaccel.graph.dtypes import FP32
 from vkaccel.lowering import assemble
-from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch
 from vkaccel.lowering.planner import Planner
 from vkaccel.lowering.split import Axis
 from vkaccel.lowering.views import Box
+from vkaccel.plan.plan import VECTOR_BYTES, Dispatch
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
 
@@ -57,7 +57,7 @@ def _fastest(device: Device, seconds: float, workgroups: int, width: int, reads:
     def build(box: Box) -> Dispatch:
         (span,) = box
         windows = {0: planner.window(source.along(0, span)), 1: sink}
-        return Dispatch(kernel, windows, {}, (len(span), 1, 1), trips, len(span) * trips * 1000)
+        return Dispatch(kernel, windows, {}, (span.size, 1, 1), trips, span.size * trips * 1000)
 
     planner.emit([Axis(workgroups)], build)
     with Program(device, assemble(planner, {}, {})) as program:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vkaccel.graph.dtypes import Array
+from vkaccel.plan.specs import Array
 
 
 def matmul_error(result: Array, a: Array, b: Array) -> float:

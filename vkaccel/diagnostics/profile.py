@@ -5,33 +5,35 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vkaccel.diagnostics.timing import time_calls
-from vkaccel.lowering.plan import Dispatch, Plan
+from vkaccel.lowering.memory import lay_out
 from vkaccel.native.stopwatch import Stopwatch
+from vkaccel.plan.plan import Dispatch, Plan
+from vkaccel.plan.sizes import hint
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
 
 
 def described(dispatch: Dispatch) -> dict[str, Any]:
     """Its bytes are those of the windows that it binds, which may be more than it touches."""
-    source = dispatch.source
     return {
-        "operators": [member.kind for member in source.attributes.get("members", [source])] if source else [],
-        "result": source.outputs[0] if source and source.outputs else "",
+        "operators": list(dispatch.source.operators),
+        "result": dispatch.source.result,
         "kernel": dispatch.kernel.module.name,
-        "flops": dispatch.flops,
-        "bytes": sum(window.nbytes for window in dispatch.windows.values()),
+        "flops": hint(dispatch.flops),
+        "bytes": sum(hint(window.nbytes) for window in dispatch.windows.values()),
     }
 
 
 def summary(plan: Plan) -> dict[str, int]:
-    steps = [step for stage in plan.stages for submit in stage.submits for step in submit]
+    arena, stages = lay_out(plan)
+    steps = [step for submits in stages for submit in submits for step in submit]
     return {
         "dispatches": len(steps),
         "barriers": sum(step.after_barrier for step in steps),
-        "submits": sum(len(stage.submits) for stage in plan.stages),
+        "submits": sum(map(len, stages)),
         "pipelines": len({step.dispatch.kernel for step in steps}),
         "weight_bytes": sum(storage.nbytes for storage in plan.constants),
-        "arena_bytes": sum(plan.arena.pool_sizes),
+        "arena_bytes": sum(arena.pool_sizes),
     }
 
 

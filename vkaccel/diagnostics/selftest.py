@@ -9,8 +9,8 @@ import numpy as np
 from vkaccel.diagnostics.cases import Case, cases
 from vkaccel.errors import UnsupportedError
 from vkaccel.lowering import lower
-from vkaccel.lowering.limits import GPU_EXTRAS, IEEE_FLOATS, MATRICES, DeviceLimits
-from vkaccel.lowering.plan import Plan
+from vkaccel.plan.limits import GPU_EXTRAS, IEEE_FLOATS, MATRICES, DeviceLimits
+from vkaccel.plan.plan import Plan
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
 

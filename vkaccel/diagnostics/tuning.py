@@ -1,4 +1,4 @@
-"""Finds, by measuring, the fastest way to run each product and each attention of a model."""
+"""Finds, by measuring, the fastest way to run each matmul and each attention of a model."""
 
 import json
 from collections import Counter
@@ -11,10 +11,11 @@ import numpy as np
 from vkaccel.diagnostics.profile import profile
 from vkaccel.errors import DeviceLostError, Error, InputError
 from vkaccel.files import replacing
-from vkaccel.graph.dtypes import FLOATS, Array
-from vkaccel.lowering.limits import DeviceLimits
-from vkaccel.lowering.plan import Plan
+from vkaccel.graph.dtypes import FLOATS
 from vkaccel.native.cache_folder import tuned, tuning_file
+from vkaccel.plan.limits import DeviceLimits
+from vkaccel.plan.plan import Plan
+from vkaccel.plan.specs import Array
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.program import Program
 

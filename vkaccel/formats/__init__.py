@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from vkaccel.errors import Error, InputError, InvalidGraphError, UnsupportedError
-from vkaccel.files import replacing
+from vkaccel.files import ModelFiles, replacing
 from vkaccel.formats.tosa.reader import read_tosa
 from vkaccel.formats.tosa.schema import IDENTIFIER
 from vkaccel.formats.tosa.writer import write_tosa
@@ -20,23 +20,25 @@ MAX_FILE_BYTES = 2**34
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
 
 
-def read_model(model: Model) -> "Graph | OnnxModel":
+def read_model(model: Model, files: ModelFiles | None = None) -> "Graph | OnnxModel":
     """The graph in a file or in bytes, whose format is told by its content. It is not validated yet."""
     if isinstance(model, Graph) or type(model).__name__ == "OnnxModel":  # as a pickled Program holds
         return cast("Graph | OnnxModel", model)
+    files = files or ModelFiles()
     if isinstance(model, bytes | bytearray | memoryview):
-        return _parse(bytes(model), None)
+        files.main = memoryview(model)
+        return _parse(files, None)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or a Graph, not {type(model).__name__}")
     try:
         if Path(model).is_char_device() or Path(model).is_block_device():
             raise ValueError("it is a device, not a file")
         _check_size(Path(model).stat().st_size)
-        data = Path(model).read_bytes()
+        files.main = files.read(Path(model))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {os.fspath(model)!r}: {getattr(error, 'strerror', error)}") from error
     try:
-        return _parse(data, Path(model))
+        return _parse(files, Path(model))
     except Error as error:
         raise type(error)(f"{os.fspath(model)!r}: {error}") from error
 
@@ -51,9 +53,10 @@ def _check_size(nbytes: int) -> None:
         raise UnsupportedError(f"the model takes {nbytes:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
 
 
-def _parse(data: bytes, path: Path | None) -> "Graph | OnnxModel":
+def _parse(files: ModelFiles, path: Path | None) -> "Graph | OnnxModel":
+    data = bytes(files.main[:32])
     if data[4:8] == IDENTIFIER:
-        return read_tosa(data)
+        return read_tosa(files.main)
     if not data:
         raise InvalidGraphError("the model is empty; export or download it again")
     if data.startswith(b"version https://git-lfs"):
@@ -63,7 +66,7 @@ def _parse(data: bytes, path: Path | None) -> "Graph | OnnxModel":
             raise UnsupportedError("this is an ONNX model, which needs the onnx package; install vkaccel[onnx]")
         from vkaccel.formats.onnx.model import read_onnx
 
-        return read_onnx(data, path)
+        return read_onnx(files, path)
     raise InvalidGraphError(
         f"not an ONNX or TOSA model (it starts with {data[:8]!r}); pass a binary .tosa file, "
         "which `tosa-translate` makes from MLIR and `tosa_json2fbbin` from JSON, or an .onnx file"

@@ -1,1 +1,1 @@
-"""The one intermediate representation: tensors, operators, their rules, and a builder."""
+"""The one intermediate representation: tensors, operators and their rules."""

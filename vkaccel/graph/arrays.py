@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from vkaccel.errors import InputError
-from vkaccel.graph.dtypes import ALL, FLOATS, FP32, REALS, Array, DType, Shape
+from vkaccel.graph.dtypes import ALL, FLOATS, FP32, REALS
 from vkaccel.graph.ir import ANY_AXES
+from vkaccel.plan.specs import Array, DType, Shape
 
 
 def as_shape(shape: Iterable[int] | int) -> Shape:
@@ -73,5 +74,9 @@ def fits(shape: Shape, declared: Sequence[int | str]) -> bool:
 def conformed(value: Any, shape: Shape, dtype: DType, what: str) -> Array:
     array = converted(value, dtype, what)
     if not fits(array.shape, shape):
-        raise InputError(f"{what} has shape {list(array.shape)}; pass shape {list(shape)}")
+        raise wrong_shape(what, array.shape, shape)
     return array
+
+
+def wrong_shape(what: str, found: Shape, wanted: Shape) -> InputError:
+    return InputError(f"{what} has shape {list(found)}; pass shape {list(wanted)}")

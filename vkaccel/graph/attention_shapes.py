@@ -1,9 +1,10 @@
 """What the attention operators require of their operands, and the results that they give."""
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import FP32, Shape
-from vkaccel.graph.ir import TensorSpec
+from vkaccel.graph.dtypes import FP32
 from vkaccel.graph.signatures import Call
+from vkaccel.plan.sizes import same
+from vkaccel.plan.specs import Shape, TensorSpec
 
 MAX_HEAD_SIZE = 512
 
@@ -20,10 +21,14 @@ def forward(call: Call) -> list[TensorSpec]:
     for role in ("bias", "mask"):
         shape = call.operand(role).shape
         call.require(
-            len(shape) <= 4 and all(size in (1, full) for size, full in zip(shape[::-1], scores[::-1], strict=False)),
+            len(shape) <= 4 and all(_broadcasts(*pair) for pair in zip(shape[::-1], scores[::-1], strict=False)),
             f"{role} is {list(shape)}, but must broadcast to [batch, heads, q tokens, k tokens], {list(scores)}",
         )
     return [TensorSpec("out", (*q[:3], v[3]), call.operand("q").dtype), TensorSpec("lse", q[:3], FP32)]
+
+
+def _broadcasts(size: int, full: int) -> bool:
+    return same(size, 1) or size in (full, 1)
 
 
 def backward(call: Call) -> list[TensorSpec]:
@@ -66,6 +71,6 @@ def _check_heads(call: Call, heads: int, key_heads: int, *sizes: int) -> None:
     call.require(
         key_heads and heads % key_heads == 0, f"q has {heads} heads, which is not a multiple of k's {key_heads}"
     )
-    call.require(min(sizes) > 0, "a head size is 0")
-    if max(sizes) > MAX_HEAD_SIZE:
+    call.require(all(sizes), "a head size is 0")
+    if any(size > MAX_HEAD_SIZE for size in sizes):
         raise UnsupportedError(f"{call.operator}: the head size is {max(sizes)}, but can be {MAX_HEAD_SIZE} at most")

@@ -1,16 +1,11 @@
 """TOSA's element types, as NumPy dtypes."""
 
-from typing import Any, TypeAlias
-
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from vkaccel.errors import InputError
-
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = NDArray[Any]
-Shape: TypeAlias = tuple[int, ...]
+from vkaccel.plan.specs import Array, DType
 
 BOOL: DType = np.dtype(np.bool_)
 INT4: DType = np.dtype(ml_dtypes.int4)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from vkaccel.errors import InvalidGraphError
 from vkaccel.graph import dtypes as t
-from vkaccel.graph.dtypes import Shape
-from vkaccel.graph.ir import Graph, TensorSpec
+from vkaccel.graph.ir import Graph
 from vkaccel.graph.signatures import Call
+from vkaccel.plan.sizes import broadcast_shapes, sizes_of
+from vkaccel.plan.specs import Shape, TensorSpec
 
 MAX_KERNEL = MAX_STRIDE = 8192
 MAX_SCALE = 256
@@ -21,11 +23,10 @@ def broadcast(call: Call) -> Shape:
     specs = [spec for role, spec in zip(call.roles, call.operands, strict=True) if not role.constant]
     listed = " and ".join(map(str, specs))
     call.require(len({len(spec.shape) for spec in specs}) == 1, f"operands must have one rank, but are {listed}")
-    axes = list(zip(*(spec.shape for spec in specs), strict=True))
-    call.require(
-        all(len({1, *sizes}) <= 2 for sizes in axes), f"each size must match or be 1, but operands are {listed}"
-    )
-    return tuple(map(max, axes))
+    try:
+        return broadcast_shapes(*(spec.shape for spec in specs))
+    except ValueError:
+        raise InvalidGraphError(f"{call.operator}: each size must match or be 1, but operands are {listed}") from None
 
 
 def clamp(call: Call) -> Shape:
@@ -241,11 +242,21 @@ def slice_(call: Call) -> Shape:
 
 
 def strided_slice(call: Call) -> Shape:
-    return tuple(map(len, call["box"]))
+    return sizes_of(call["box"])
 
 
 def bitcast(call: Call) -> Shape:
     return same(call)
+
+
+def declared(call: Call) -> Shape:
+    """No operand says what the shape is."""
+    shape: Shape = call["result_shape"]
+    return shape
+
+
+def nothing(call: Call) -> list[TensorSpec]:
+    return []
 
 
 def top_k(call: Call) -> Shape:

@@ -1,39 +1,13 @@
 """Graphs as immutable values."""
 
-import math
-import os
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-from vkaccel.graph.dtypes import Array, DType, Shape
+from vkaccel.plan.specs import Array, TensorSpec
 
 ANY_AXES = ("...",)  # the shape of an ONNX tensor whose rank is not declared
-
-
-class NeedsValues(Exception):
-    """A model's Graph depends on the values of these inputs, and not only on their shapes."""
-
-    def __init__(self, names: frozenset[str]) -> None:
-        self.names = names
-
-
-class TensorSpec(NamedTuple):
-    name: str
-    shape: Shape  # in the specs of a Program with symbolic dimensions, each has its name here
-    dtype: DType
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.name!r} ({self.dtype} {list(self.shape)})"
 
 
 def unused_name(stem: str, taken: Container[str], number: int) -> str:
@@ -60,9 +34,9 @@ class Operator:
 
     @cached_property
     def stateful(self) -> bool:
-        """Whether it uses a variable, so that its place among others that do matters."""
+        """Whether it uses a variable or hands the host a value, so that its place among others that do matters."""
         inner = (operator for graph in self.subgraphs.values() for operator in graph.operators)
-        return self.kind in ("VARIABLE_READ", "VARIABLE_WRITE") or any(operator.stateful for operator in inner)
+        return self.kind in ("READ", "VARIABLE_READ", "VARIABLE_WRITE") or any(operator.stateful for operator in inner)
 
     def __str__(self) -> str:
         """TOSA operators have no names, so messages call them after their first result."""
@@ -95,12 +69,6 @@ class Graph:
     def constants_within(self, outer: Mapping[str, Array]) -> Mapping[str, Array]:
         """Its own constants, and those that it captures from `outer`."""
         return {**self.constants, **{name: outer[name] for name in self.captures if name in outer}}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a TOSA 1.0 flatbuffer. The file appears whole or not at all."""
-        from vkaccel.formats import write_model  # formats depends on this module
-
-        write_model(self, path)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))

@@ -7,26 +7,10 @@ from typing import Any
 from vkaccel.errors import InvalidGraphError
 from vkaccel.graph import attention_shapes
 from vkaccel.graph import inference as infer
-from vkaccel.graph.dtypes import (
-    ALL,
-    BF16,
-    BOOL,
-    FP8E4M3,
-    FP8E5M2,
-    FP16,
-    FP32,
-    INT4,
-    INT8,
-    INT16,
-    INT32,
-    INT48,
-    REALS,
-    Array,
-    DType,
-    Shape,
-)
-from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.graph.dtypes import ALL, BF16, BOOL, FP8E4M3, FP8E5M2, FP16, FP32, INT4, INT8, INT16, INT32, INT48, REALS
+from vkaccel.graph.ir import Operator
 from vkaccel.graph.signatures import REQUIRED, Call, Rule, Typing, dtype_of, matching_typings
+from vkaccel.plan.specs import Array, DType, Shape, TensorSpec
 
 
 def _typings(keys: str, *rows: tuple[Any, ...]) -> list[Typing]:
@@ -216,6 +200,11 @@ RULES = PUBLIC_RULES | {
     # As GATHER and SCATTER, with int64 indices too, and negative ones counting from the end.
     "TAKE": Rule("values:T indices:any -> T", [], infer.gather, faults=1),
     "PUT": Rule("values:T indices:any input:T -> T", [], infer.scatter, faults=1),
+    "SUM_POOL2D": Rule("input:T -> T", [], infer.pool, _POOLING),
+    # 0, 1, 2 and so on; a small tensor whose elements are sizes; and the host's read of one that sizes depend on.
+    "RANGE": Rule("-> int32", [], infer.declared, {"result_shape": REQUIRED}),
+    "SIZES": Rule("-> T", [], infer.declared, {"result_shape": REQUIRED, "elements": REQUIRED}),
+    "READ": Rule("input1:any", [], infer.nothing, {"key": REQUIRED}),
     "TOPK": Rule("input:T -> int32", [], infer.top_k, {"k": REQUIRED, "largest": True}),  # the positions, by row
 }
 

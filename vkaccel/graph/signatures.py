@@ -13,8 +13,8 @@ import numpy as np
 from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
 from vkaccel.graph import dtypes as t
 from vkaccel.graph.arrays import converted
-from vkaccel.graph.dtypes import Array, DType, Shape
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
+from vkaccel.graph.ir import Graph, Operator
+from vkaccel.plan.specs import Array, DType, Shape, TensorSpec
 
 Typing: TypeAlias = Mapping[str, Any]  # values for a rule's type variables, and for the attributes that go with them
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import islice, pairwise
+from typing import TypeVar
 
 from vkaccel.errors import InvalidGraphError, UnsupportedError
 from vkaccel.graph import dtypes
-from vkaccel.graph.dtypes import Array
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
+from vkaccel.graph.ir import Graph, Operator
 from vkaccel.graph.rules import RULES, possible_results
+from vkaccel.plan.specs import Array, TensorSpec
+
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 MAX_RANK = 6
 MAX_TENSOR_BYTES = 2**31 - 1
@@ -17,7 +20,7 @@ MAX_NESTING = 6
 MAX_OPERATORS = 200_000  # each use of a subgraph counts
 
 
-def validate(graph: Graph) -> Graph:
+def validate(graph: AnyGraph) -> AnyGraph:
     """The same graph with its operators in an order that can run, or an InvalidGraphError."""
     if not graph.outputs and not graph.variables:
         raise InvalidGraphError("the graph has no outputs")
@@ -60,7 +63,7 @@ def with_subgraphs(operator: Operator, change: Callable[[Graph], Graph]) -> Oper
     return replace(operator, attributes={**operator.attributes, **changed}) if changed else operator
 
 
-def _validated(graph: Graph, outer: Mapping[str, Array], variables: Mapping[str, Array], depth: int) -> Graph:
+def _validated(graph: AnyGraph, outer: Mapping[str, Array], variables: Mapping[str, Array], depth: int) -> AnyGraph:
     check_nesting(depth)
     used = {name for operator in graph.operators for name in (*operator.inputs, *operator.outputs)}
     used -= shape_operands(graph)  # the shape of a scalar has no elements

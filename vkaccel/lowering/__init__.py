@@ -1,125 +1,50 @@
 """Graph and DeviceLimits to Plan, with no Vulkan."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import Array
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
+from vkaccel.graph.ir import Graph, Operator
 from vkaccel.graph.rules import RULES
-from vkaccel.graph.signatures import not_constant
-from vkaccel.lowering import control, layout
-from vkaccel.lowering.arena import pack_arena
-from vkaccel.lowering.attention.backward import lower_attention_backward
-from vkaccel.lowering.attention.forward import lower_attention
-from vkaccel.lowering.attention.merge import lower_merge
-from vkaccel.lowering.attention.paged import lower_paged_attention
-from vkaccel.lowering.convolution import lower_convolution, lower_transpose_convolution
-from vkaccel.lowering.copying import copied
-from vkaccel.lowering.elementwise import FORMULAS, lower_elementwise
-from vkaccel.lowering.faults import lower_integer_division
-from vkaccel.lowering.fft import lower_fft
-from vkaccel.lowering.fused import lower_fused
-from vkaccel.lowering.limits import DeviceLimits
-from vkaccel.lowering.matmul import lower_matmul
-from vkaccel.lowering.plan import Plan, Stage, Storage
-from vkaccel.lowering.planner import Family, Node, Planner
-from vkaccel.lowering.reduction import lower_argmax, lower_reduction
-from vkaccel.lowering.resize import lower_resize
-from vkaccel.lowering.schedule import schedule
-from vkaccel.lowering.sort import lower_top_k
+from vkaccel.lowering.operators import CONTROL_FLOW, LOWERINGS
+from vkaccel.lowering.operators.copying import copied
+from vkaccel.lowering.operators.fused import lower_fused
+from vkaccel.lowering.planner import Node, Planner, SharedWeights
 from vkaccel.lowering.views import View
-from vkaccel.lowering.window import lower_avg_pool, lower_depthwise, lower_max_pool
 from vkaccel.passes.fusion import taken_apart
-
-LOWERINGS: dict[str, Callable[[Node], View | list[View]]] = {
-    **dict.fromkeys(FORMULAS, lower_elementwise),
-    **dict.fromkeys((kind for kind in RULES if kind.startswith("REDUCE_")), lower_reduction),
-    "ARGMAX": lower_argmax,
-    "ATTENTION": lower_attention,
-    "ATTENTION_BACKWARD": lower_attention_backward,
-    "AVG_POOL2D": lower_avg_pool,
-    "BITCAST": layout.bitcast,
-    "CONCAT": layout.concat,
-    "CONV2D": lower_convolution,
-    "CONV3D": lower_convolution,
-    "DEPTHWISE_CONV2D": lower_depthwise,
-    "FFT2D": lower_fft,
-    "GATHER": layout.gather,
-    "IDENTITY": layout.identity,
-    "INTDIV": lower_integer_division,
-    "MATMUL": lower_matmul,
-    "MAX_POOL2D": lower_max_pool,
-    "MERGE_ATTENTION": lower_merge,
-    "PAD": layout.pad,
-    "PAGED_ATTENTION": lower_paged_attention,
-    "PUT": layout.scatter,
-    "RESHAPE": layout.reshape,
-    "RESIZE": lower_resize,
-    "REVERSE": layout.reverse,
-    "RFFT2D": lower_fft,
-    "SCATTER": layout.scatter,
-    "SLICE": layout.slice_,
-    "STRIDED_SLICE": layout.strided_slice,
-    "TAKE": layout.gather,
-    "TILE": layout.tile,
-    "TOPK": lower_top_k,
-    "TRANSPOSE": layout.transpose,
-    "TRANSPOSE_CONV2D": lower_transpose_convolution,
-    "VARIABLE_READ": control.variable_read,
-    "VARIABLE_WRITE": control.variable_write,
-}
-CONTROL_FLOW = {"COND_IF": control.cond_if, "WHILE_LOOP": control.while_loop}
+from vkaccel.plan.limits import DeviceLimits
+from vkaccel.plan.plan import Plan, Stage, Storage
+from vkaccel.plan.specs import TensorSpec
+from vkaccel.plan.symbolic import Trace
 
 
-def admit(graph: Graph) -> None:
-    """Refuses a valid graph that this version cannot run on any device."""
-    missing = Counter(_title(operator) for operator in graph.all_operators() if operator.kind not in RULES)
-    if missing:
-        found = ", ".join(
-            f"{title} ({count} times)" if count > 1 else title for title, count in sorted(missing.items())
-        )
-        raise UnsupportedError(
-            f"this version cannot run {found}; export the model with the operators of TOSA 1.0 alone"
-        )
-    _require_constants(graph, {})
-
-
-def _title(operator: Operator) -> str:
-    if operator.kind != "CUSTOM":
-        return operator.kind
-    return f"CUSTOM {operator.attributes['operator_name']!r} of domain {operator.attributes['domain_name']!r}"
-
-
-def _require_constants(graph: Graph, outer: Mapping[str, Array]) -> None:
-    constants = graph.constants_within(outer)
-    for operator in graph.operators:
-        for role, name in zip(RULES[operator.kind].roles, operator.inputs, strict=False):
-            if role.constant and name not in constants:
-                raise not_constant(operator, role.name, name)
-        for inner in operator.subgraphs.values():
-            _require_constants(inner, constants)
-
-
-def lower(graph: Graph, limits: DeviceLimits, strict: bool = False, family: Family | None = None) -> Plan:
-    """`graph` must have been through `passes.prepare` and `admit`, or have come from the ONNX importer."""
-    most_faults = sum(RULES[operator.kind].faults for operator in graph.all_operators() if operator.kind in RULES)
-    planner = Planner(limits, strict, most_faults, family)
+def lower(
+    graph: Graph,
+    limits: DeviceLimits,
+    strict: bool = False,
+    weights: SharedWeights | None = None,
+    trace: Trace | None = None,
+) -> Plan:
+    """`graph` has been prepared and admitted, or imported from ONNX. `trace` is that of its Symbolic sizes."""
+    operators = [operator for operator in graph.all_operators() if operator.kind in RULES]
+    most_faults = sum(RULES[operator.kind].faults for operator in operators)
+    reads = (graph.tensors[operator.inputs[0]].nbytes for operator in operators if operator.kind == "READ")
+    planner = Planner(limits, strict, weights, most_faults, max(reads, default=0))
     planner.variables = {
         name: (planner.scratch(name, array.shape, array.dtype), array) for name, array in graph.variables.items()
     }
-    inputs = [planner.scratch(*spec) for spec in graph.inputs]
+    views = [planner.scratch(*spec) for spec in graph.inputs]
+    inputs = {spec: view.storage for spec, view in zip(graph.inputs, views, strict=True)}
     outputs: dict[TensorSpec, Storage] = {}
-    taken = {view.storage for view in inputs}
-    for spec, view in zip(graph.outputs, _inline(planner, graph, inputs, {}), strict=True):
+    taken = set(inputs.values())
+    for spec, view in zip(graph.outputs, _inline(planner, graph, views, {}), strict=True):
         # An output needs memory of its own, which some dispatch fills.
+        is_given = view.storage in taken or view.storage in planner.constants or view.storage in planner.tables
         if not view.size:
             view = planner.scratch(*spec)
-        elif not view.fills_storage or view.storage in taken or planner.is_constant(view):
+        elif is_given or not view.fills_storage:
             view = copied(planner, view)
         taken.add(outputs.setdefault(spec, view.storage))
-    return assemble(planner, {spec: view.storage for spec, view in zip(graph.inputs, inputs, strict=True)}, outputs)
+    return assemble(planner, inputs, outputs, trace)
 
 
 def _inline(planner: Planner, graph: Graph, inputs: Sequence[View], outer: Mapping[str, View]) -> list[View]:
@@ -136,9 +61,9 @@ def _inline(planner: Planner, graph: Graph, inputs: Sequence[View], outer: Mappi
 
 def _lower_operator(planner: Planner, graph: Graph, operator: Operator, views: dict[str, View]) -> None:
     operands, results = [views[name] for name in operator.inputs], [graph.tensors[name] for name in operator.outputs]
-    node, around = Node(planner, operator, operands, results), planner.source
+    node, around = Node(planner, operator, operands, results), planner.operator
     made: View | list[View] | None
-    planner.source = operator
+    planner.operator = operator
     try:
         if operator.kind in CONTROL_FLOW:
             made = CONTROL_FLOW[operator.kind](node, lambda inner, given: _inline(planner, inner, given, views))
@@ -148,7 +73,7 @@ def _lower_operator(planner: Planner, graph: Graph, operator: Operator, views: d
             made = LOWERINGS[operator.kind](node)
     except UnsupportedError as error:
         raise UnsupportedError(f"{operator}: {error}") from error
-    planner.source = around
+    planner.operator = around
     if made is None:
         for member in taken_apart(graph, operator):
             _lower_operator(planner, graph, member, views)
@@ -156,37 +81,29 @@ def _lower_operator(planner: Planner, graph: Graph, operator: Operator, views: d
         views.update(zip(operator.outputs, [made] if isinstance(made, View) else made, strict=True))
 
 
-def assemble(planner: Planner, inputs: Mapping[TensorSpec, Storage], outputs: Mapping[TensorSpec, Storage]) -> Plan:
-    dispatches = [dispatch for stage in planner.stages for dispatch in stage.dispatches]
-    used = {window.storage for dispatch in dispatches for window in dispatch.windows.values()}
-    constants = {storage: values for storage, values in planner.constants.items() if storage in used}
+def assemble(
+    planner: Planner,
+    inputs: Mapping[TensorSpec, Storage],
+    outputs: Mapping[TensorSpec, Storage],
+    trace: Trace | None = None,
+) -> Plan:
+    stages = tuple(Stage(tuple(stage.dispatches), stage.then, stage.otherwise, stage.read) for stage in planner.stages)
+    used = {window.storage for stage in stages for each in stage.dispatches for window in each.windows.values()}
     # A copy lets go of the model's file. Zeros that are only a broadcast hold none of it, and would grow.
     variables = {
         view.storage: initial.copy() if initial.flags.c_contiguous else initial
         for view, initial in planner.variables.values()
     }
-    status = planner.status.storage
-
-    starts = [0, *accumulate(len(stage.dispatches) for stage in planner.stages)]
-    loops = [
-        range(starts[stage.then], starts[stage.number + 1]) for stage in planner.stages if stage.then <= stage.number
-    ]
-    arena = pack_arena(
-        dispatches, loops, {*inputs.values(), *outputs.values(), *constants, *variables, status}, planner.limits
-    )
-    stages = tuple(
-        Stage(schedule(stage.dispatches, arena, planner.limits), stage.then, stage.otherwise)
-        for stage in planner.stages
-    )
-    faults = tuple(planner.faults)
     return Plan(
-        inputs,
-        outputs,
-        constants,
-        variables,
-        status if status in used else None,
-        faults,
-        arena,
-        stages,
-        planner.choices,
+        limits=planner.limits,
+        trace=trace or Trace(),
+        inputs=inputs,
+        outputs=outputs,
+        constants={storage: pieces for storage, pieces in planner.constants.items() if storage in used},
+        variables=variables,
+        tables={storage: elements for storage, elements in planner.tables.items() if storage in used},
+        status=planner.status.storage if planner.status.storage in used else None,
+        faults=tuple(planner.faults),
+        stages=stages,
+        choices=planner.choices,
     )

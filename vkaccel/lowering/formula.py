@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from vkaccel.graph.dtypes import FLOATS, FP32, INT32, UINT32, DType
+from vkaccel.graph.dtypes import FLOATS, FP32, INT32, UINT32
 from vkaccel.lowering.views import View
+from vkaccel.plan.specs import DType
 from vkaccel.spirv import codes
 
 

@@ -6,24 +6,49 @@ from typing import Any, Literal, NamedTuple
 
 from vkaccel.errors import UnsupportedError
 from vkaccel.lowering.formula import MicroProgram, type_code
-from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Window, ceil_div, round_up
 from vkaccel.lowering.planner import WORK_PER_BYTE, Planner
 from vkaccel.lowering.views import View, dense_strides, merged
+from vkaccel.plan.plan import VECTOR_BYTES, Dispatch, Window
+from vkaccel.plan.sizes import (
+    ceil_div,
+    common_factor,
+    computed,
+    is_at_least,
+    is_multiple,
+    is_static,
+    maximum,
+    minimum,
+    round_up,
+    same,
+)
+from vkaccel.plan.specs import Shape
 from vkaccel.spirv import codes
 
 MAX_RUN_BYTES = 64
 _TARGET_BINDING, _FIRST_SOURCE_BINDING = 1, 2
+# By the strides of a row. A Symbolic one matches none of these.
+_ACCESSES: dict[Shape, str] = {(): "REPEATED", (0,): "REPEATED", (1,): "FORWARD", (-1,): "BACKWARD"}
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    shift = (value - 1).bit_length()
-    return value, ceil_div(1 << 31 + shift, value), shift
+    """As `Divisor` in shaders/include/common.glsl."""
+    return value, computed(_multiplier, value), computed(_shift, value)
+
+
+def _shift(divisor: int) -> int:
+    return (divisor - 1).bit_length()
+
+
+def _multiplier(divisor: int) -> int:
+    return ceil_div(2**31 << _shift(divisor), divisor)
 
 
 def longest_run(views: Iterable[View], length: int) -> int:
     """Enough elements to fill a vector with the narrowest type, or fewer where that suits a short row better."""
     sizes = [view.dtype.itemsize for view in views]
     run = max(4, min(VECTOR_BYTES // min(sizes), MAX_RUN_BYTES // max(sizes)))
+    if not is_static(length):
+        return run
     while run > 4 and length % run and (length < run or (length % 4 == 0 and length < 8 * run)):
         run //= 2
     return run if length > 1 else 1
@@ -78,18 +103,12 @@ class Launch:
             slot: planner.window(o.reach, written=slot == self._target) for slot, o in self._operands.items()
         }
         start, *moves = self._moves(self._target)
-        grain = math.gcd(self.run, *moves)
+        grain = common_factor(self.run, *moves) if is_static(start) else common_factor(self.run, start, *moves)
         lead = self.run - grain + start % grain if self._follows_target else 0
         self.runs = ceil_div(lead + self.length, self.run)
-        self._edges = bool(lead or self.length % self.run)
+        self._edges = lead > 0 or not is_multiple(self.length, self.run)
         view, reach, _ = self._operands[self._target]
-        if (
-            rows == "free"
-            and self.rows == 1
-            and not lead
-            and view == reach
-            and view.bounds.stop * view.dtype.itemsize == view.storage.spec.nbytes
-        ):
+        if rows == "free" and same(self.rows, 1) and not lead and view is reach and view.ends_storage:
             into_padding = view._replace(shape=(round_up(self.length, self.run),), strides=(1,))
             self._edges, self._windows[self._target] = False, planner.window(into_padding, written=True)
 
@@ -114,9 +133,8 @@ class Launch:
         limits = self._planner.limits
         # A CPU starts a workgroup slowly and has few cores to keep busy. A GPU is the reverse.
         width, busy, most = (limits.lanes, 16, 128) if self._planner.on_cpu else (128, 2048, 4)
-        trips = max(
-            1, min(count // (width * busy), most // max(1, trips_each // 8), limits.max_loop_trips // (2 + trips_each))
-        )
+        affordable = most // maximum(1, trips_each // 8), limits.max_loop_trips // (2 + trips_each)
+        trips = maximum(1, minimum(count // (width * busy), *affordable))
         return self.dispatch(
             kernel,
             {"WIDTH": width, **constants},
@@ -181,10 +199,10 @@ class Launch:
     def _chosen_row_rank(self) -> int:
         target, rank = self._views[self._target], len(self.shape)
         dense = dense_strides(self.shape)
-        while rank and (self.shape[rank - 1] == 1 or target.strides[rank - 1] == dense[rank - 1]):
+        while rank and (same(self.shape[rank - 1], 1) or same(target.strides[rank - 1], dense[rank - 1])):
             rank -= 1
             length = math.prod(self.shape[rank:])
-            if length % 4 == 0 or length * target.dtype.itemsize >= 4 * VECTOR_BYTES:
+            if is_multiple(length, 4) or is_at_least(length * target.dtype.itemsize, 4 * VECTOR_BYTES):
                 break
         return rank
 
@@ -201,7 +219,7 @@ class Launch:
         view = self._views[slot]
         axes = slice(self._row_rank, None)
         (row,) = merged([view._replace(shape=view.shape[axes], strides=view.strides[axes])])
-        return {(): "REPEATED", (0,): "REPEATED", (1,): "FORWARD", (-1,): "BACKWARD"}.get(row.strides, "SCATTERED")
+        return _ACCESSES.get(row.strides, "SCATTERED")
 
     def _form(self, slot: int) -> int:
         dtype, moves = self._operands[slot].view.dtype, self._moves(slot)
@@ -217,8 +235,8 @@ class Launch:
             moves.append(self.run)
         elif slot == self._target:
             moves = [1]
-        alignment = math.gcd(VECTOR_BYTES, math.gcd(*moves) * dtype.itemsize)
+        alignment = math.gcd(VECTOR_BYTES, common_factor(*moves) * dtype.itemsize)
         if access in ("REPEATED", "SCATTERED") and not self._operands[slot].steps:
             alignment = dtype.itemsize  # it does not matter, so it should not tell pipelines apart
-        one_row = slot in self._views and not any(self._views[slot].strides[: self._row_rank])
+        one_row = slot in self._views and all(same(x, 0) for x in self._views[slot].strides[: self._row_rank])
         return type_code(dtype) | codes()[f"ACCESS_{access}"] << 8 | alignment << 16 | one_row << 24

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import FLOATS, INT32, Array, DType, Shape
-from vkaccel.graph.ir import Operator, TensorSpec
+from vkaccel.graph.dtypes import FLOATS, INT32
+from vkaccel.graph.ir import Operator
 from vkaccel.lowering.formula import Formula, rounded, with_views
-from vkaccel.lowering.limits import IEEE_FLOATS, DeviceLimits
-from vkaccel.lowering.plan import VECTOR_BYTES, Dispatch, Kernel, Storage, Window, round_up
 from vkaccel.lowering.split import Axis, split
 from vkaccel.lowering.views import Box, View
+from vkaccel.plan.limits import IEEE_FLOATS, DeviceLimits
+from vkaccel.plan.plan import VECTOR_BYTES, Dispatch, Fault, Kernel, Pieces, Read, Source, Storage, Window, padded
+from vkaccel.plan.sizes import ceil_div, round_up
+from vkaccel.plan.specs import Array, DType, Shape, TensorSpec
+from vkaccel.plan.symbolic import NeedsExactSizes
 from vkaccel.spirv import modules
 
 Candidate = TypeVar("Candidate")
@@ -27,14 +30,14 @@ _COMPARED_BYTES = 2**15
 
 @dataclass
 class OpenStage:
-    number: int
     then: int
     otherwise: int | None = None
+    read: Read | None = None
     dispatches: list[Dispatch] = field(default_factory=list)
 
 
-class Family:
-    """The plans of one model for different shapes. They share their weights, and as many pipelines as they can."""
+class SharedWeights:
+    """The constants of all the plans of one model. A packed weight is made and uploaded only if no other has it."""
 
     def __init__(self) -> None:
         self.storages = weakref.WeakValueDictionary[Hashable, Storage]()  # by what they hold
@@ -48,21 +51,43 @@ class _Identity:
     array: Array = field(compare=False)
 
 
+def check_allocation(spec: TensorSpec, limits: DeviceLimits) -> None:
+    if (nbytes := padded(spec.nbytes)) > limits.max_allocation:
+        raise UnsupportedError(
+            f"tensor {spec} takes {nbytes:,} bytes, but this device allocates at most {limits.max_allocation:,} at "
+            "once; use a smaller batch or another device"
+        )
+
+
 class Planner:
     def __init__(
-        self, limits: DeviceLimits, strict: bool = False, most_faults: int = 0, family: Family | None = None
+        self,
+        limits: DeviceLimits,
+        strict: bool = False,
+        weights: SharedWeights | None = None,
+        most_faults: int = 0,
+        most_read_bytes: int = 0,
     ) -> None:
-        self.limits, self.strict, self.shapes_vary = limits, strict, family is not None
+        self.limits, self.strict, self.shapes_vary = limits, strict, weights is not None
         self.on_cpu = limits.kernel_class == "cpu"
-        self.stages = [OpenStage(0, 1)]
-        self.constants: dict[Storage, Callable[[], Array]] = {}
+        self.stages = [OpenStage(1)]
+        self.constants: dict[Storage, Pieces] = {}
         self.variables: dict[str, tuple[View, Array]] = {}
-        self.status = self.scratch("status", (1 + 3 * most_faults,), INT32)
-        self.faults: list[tuple[str, str | None]] = []
-        self.source: Operator | None = None  # what is being lowered
-        self.choices: dict[str, tuple[tuple[str, ...], set[Operator | None]]] = {}
+        self.tables: dict[Storage, tuple[int, ...]] = {}
+        self.read_offset = round_up(4 + 12 * most_faults, VECTOR_BYTES)  # in the status
+        self.status = self.scratch("status", (ceil_div(self.read_offset + most_read_bytes, 4),), INT32)
+        self.faults: list[Fault] = []
+        self.operator: Operator | None = None  # what is being lowered
+        self.choices: dict[str, tuple[tuple[str, ...], set[Source]]] = {}
         self.needed: set[str] = set()  # the tensors that something reads
-        self._storages = (family or Family()).storages
+        self._storages = (weights or SharedWeights()).storages
+
+    @property
+    def source(self) -> Source:
+        if (operator := self.operator) is None:
+            return Source()
+        members = operator.attributes.get("members", [operator])
+        return Source(tuple(member.kind for member in members), next(iter(operator.outputs), ""))
 
     def scratch(self, name: str, shape: Shape, dtype: DType) -> View:
         return View.of(Storage(TensorSpec(name, shape, dtype)))
@@ -71,26 +96,27 @@ class Planner:
         """It is uploaded at load if a dispatch reads it."""
         small = values.nbytes <= _COMPARED_BYTES
         key = (values.dtype, values.shape, values.tobytes()) if small else _Identity(id(values), values)
-        return self.derived(key, TensorSpec(name, values.shape, values.dtype), lambda: values)
+        return self.derived(key, TensorSpec(name, values.shape, values.dtype), lambda: [values])
 
-    def derived(self, key: Hashable, spec: TensorSpec, make: Callable[[], Array]) -> View:
+    def derived(self, key: Hashable, spec: TensorSpec, pieces: Pieces) -> View:
         """A constant that callers who give the same key share. It is not made unless it is needed."""
         storage = self._storages.setdefault(key, Storage(spec))
-        self.constants.setdefault(storage, make)
+        self.constants.setdefault(storage, pieces)
         return View.of(storage)
 
     def is_constant(self, view: View) -> bool:
-        return view.storage in self.constants
+        return view.storage in self.constants and view.is_static
 
     def values(self, view: View) -> Array:
-        """Of a constant."""
+        """The values of a constant."""
         return self.reader(view)()
 
     def reader(self, view: View) -> Callable[[], Array]:
-        make, size = self.constants[view.storage], view.dtype.itemsize
+        pieces, size = self.constants[view.storage], view.dtype.itemsize
 
         def read() -> Array:
-            stored = np.ascontiguousarray(make()).reshape(-1).view(np.uint8)
+            flat = [np.ascontiguousarray(piece).reshape(-1).view(np.uint8) for piece in pieces()]
+            stored = flat[0] if len(flat) == 1 else np.concatenate(flat)
             return np.ndarray(view.shape, view.dtype, stored.data, view.offset * size, [s * size for s in view.strides])
 
         return read
@@ -114,9 +140,9 @@ class Planner:
         self.choices.setdefault(site, (tuple(named), set()))[1].add(self.source)
         return named.get(self.limits.tuned.get(site, ""), candidates[0])
 
-    def fault(self, before: str, after: str | None = None) -> int:
-        """Where in the status a kernel reports a bad value. If the message has two parts, the value goes between."""
-        self.faults.append((f"{self.source}: {before}", after))
+    def fault(self, *message: str | int | None) -> int:
+        """Where in the status a kernel reports a bad value. None stands for that value in the message."""
+        self.faults.append((f"{self.operator}: ", *message))
         return 3 * len(self.faults) - 2
 
     def kernel(self, name: str, constants: Mapping[str, int]) -> Kernel:
@@ -135,16 +161,16 @@ class Planner:
         if missing := module.features - self.limits.features:
             advice = "load without strict=True, or use" if self.strict else "use"
             raise UnsupportedError(f"the device lacks {', '.join(sorted(missing))}; {advice} another device")
-        return Kernel(module, tuple(sorted(constants.items())))
+        return Kernel(module, tuple(sorted((name, int(value)) for name, value in constants.items())))
 
     def window(self, view: View, *, written: bool = False) -> Window:
         """A binding that holds as much of the view as lies in its Storage."""
         storage, size, alignment = view.storage, view.dtype.itemsize, self.limits.offset_alignment
-        if storage.nbytes > self.limits.max_allocation:
-            raise UnsupportedError(
-                f"tensor {storage.spec} takes {storage.nbytes:,} bytes, but this device allocates at most "
-                f"{self.limits.max_allocation:,} at once; use a smaller batch or another device"
-            )
+        if not view.is_static:  # descriptors must not change with the sizes, so it gets all of the tensor
+            if storage.nbytes > self.limits.whole_tensor_bytes:
+                raise NeedsExactSizes
+            return Window(storage, 0, storage.nbytes, written)
+        check_allocation(storage.spec, self.limits)
         bounds = view.bounds
         first = min(max(bounds.start * size, 0), storage.spec.nbytes - 1)
         end = min(round_up(max(bounds.stop * size, first + 1), VECTOR_BYTES), storage.nbytes)
@@ -153,11 +179,12 @@ class Planner:
 
     def emit(self, axes: Sequence[Axis], build: Callable[[Box], Dispatch]) -> None:
         """Covers `axes` with as few dispatches as the device's budgets allow. If it fails, it adds none."""
-        self.stages[-1].dispatches += [replace(each, source=self.source) for each in split(axes, build, self.limits)]
+        source = self.source
+        self.stages[-1].dispatches += [replace(each, source=source) for each in split(axes, build, self.limits)]
 
     def next_stage(self) -> OpenStage:
         """Ends the current stage, which it returns."""
-        self.stages.append(OpenStage(len(self.stages), len(self.stages) + 1))
+        self.stages.append(OpenStage(len(self.stages) + 1))
         return self.stages[-2]
 
 
@@ -185,8 +212,9 @@ class Node(NamedTuple):
         return self.operator.attributes.get(name, default)
 
     def values(self, operand: int) -> list[Any]:
-        """Of an operand that is a constant vector."""
-        return list(self.planner.values(self.inputs[operand]).tolist())
+        """The elements of an operand that is a vector of constants or of sizes."""
+        view = self.inputs[operand]
+        return list(self.planner.tables.get(view.storage) or self.planner.values(view).tolist())
 
     def target(self) -> View:
         stored = self.result if self.epilogue is None else self.epilogue.result

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.lowering.limits import DeviceLimits
-from vkaccel.lowering.plan import Dispatch, ceil_div
 from vkaccel.lowering.views import Box
+from vkaccel.plan.limits import DeviceLimits
+from vkaccel.plan.plan import Dispatch
+from vkaccel.plan.sizes import Span, ceil_div, hint, span
 
 # Work that would take the device hours is refused, since even planning it would take long.
 _MOST_SUBMITS = 20_000
@@ -33,21 +34,22 @@ def split(axes: Sequence[Axis], build: Callable[[Box], Dispatch], limits: Device
     """Halves the box until each part fits. Parts come in ascending order along every axis."""
 
     def excess(dispatch: Dispatch) -> float:
-        return sum(math.log2(used / allowed) for _, used, allowed in budgets(dispatch, limits) if used > allowed)
+        shares = (hint(used) / allowed for _, used, allowed in budgets(dispatch, limits))
+        return sum(math.log2(share) for share in shares if share > 1)
 
-    boxes = [tuple(range(axis.size) for axis in axes)]
+    boxes = [tuple(span(axis.size) for axis in axes)]
     while boxes:
         box = boxes.pop()
         dispatch = build(box)
-        over = excess(dispatch)
-        if not over:
-            yield dispatch
+        if all(hint(used) <= allowed and used <= allowed for _, used, allowed in budgets(dispatch, limits)):
+            yield dispatch  # the second comparison has guarded it
             continue
-        if dispatch.work > _MOST_SUBMITS * limits.max_submit_work:
+        over = excess(dispatch)
+        if hint(dispatch.work) > _MOST_SUBMITS * limits.max_submit_work:
             raise UnsupportedError(f"it needs {dispatch.work:.1e} operations, over {_MOST_SUBMITS:,} submits' worth")
         cuts = [((over - excess(build(low))) * appeal, low, high) for appeal, low, high in _cuts(axes, box)]
         if not cuts:
-            name = next(name for name, used, allowed in budgets(dispatch, limits) if used > allowed)
+            name = next(name for name, used, allowed in budgets(dispatch, limits) if hint(used) > allowed)
             raise UnsupportedError(f"even its smallest part is over this device's limit on {name}; use another device")
         # Among cuts that help about as much, the outermost axis keeps memory contiguous and sums whole.
         good_enough = 0.8 * max(gain for gain, _, _ in cuts)
@@ -56,9 +58,10 @@ def split(axes: Sequence[Axis], build: Callable[[Box], Dispatch], limits: Device
 
 
 def _cuts(axes: Sequence[Axis], box: Box) -> Iterator[tuple[float, Box, Box]]:
-    for index, (axis, span) in enumerate(zip(axes, box, strict=True)):
-        grain = next((grain for grain in axis.grains if grain < len(span)), None)
+    for index, (axis, whole) in enumerate(zip(axes, box, strict=True)):
+        grain = next((grain for grain in axis.grains if grain < whole.size), None)
         if grain is not None:
-            middle = ceil_div(ceil_div(len(span), grain), 2) * grain
-            low, high = ((*box[:index], part, *box[index + 1 :]) for part in (span[:middle], span[middle:]))
+            middle = ceil_div(ceil_div(whole.size, grain), 2) * grain
+            halves = Span(whole.start, middle), Span(whole.start + middle, whole.size - middle)
+            low, high = ((*box[:index], half, *box[index + 1 :]) for half in halves)
             yield 1.0 if grain == axis.grains[0] else 0.25, low, high

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from vkaccel.graph.dtypes import DType, Shape
-from vkaccel.lowering.plan import Storage
+from vkaccel.plan.plan import Storage
+from vkaccel.plan.sizes import Span, is_multiple, is_static, same, sizes_of, span
+from vkaccel.plan.specs import DType, Shape
 
-Box: TypeAlias = tuple[range, ...]
+Box: TypeAlias = tuple[Span, ...]
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -15,7 +16,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def whole(shape: Shape) -> Box:
-    return tuple(map(range, shape))
+    return tuple(map(span, shape))
 
 
 class View(NamedTuple):
@@ -38,12 +39,26 @@ class View(NamedTuple):
         return self.size * self.dtype.itemsize
 
     @property
+    def is_static(self) -> bool:
+        return is_static(*self.shape, *self.strides, self.offset, self.storage.nbytes)
+
+    @property
     def dense(self) -> bool:
-        return merged([self])[0].strides in ((), (1,))
+        (flat,) = merged([self])
+        return len(flat.shape) <= 1 and all(same(stride, 1) for stride in flat.strides)
 
     @property
     def fills_storage(self) -> bool:
-        return self.dense and self.nbytes == self.storage.spec.nbytes
+        return self.dense and same(self.nbytes, self.storage.spec.nbytes)
+
+    @property
+    def ends_storage(self) -> bool:
+        return self.dense and same((self.offset + self.size) * self.dtype.itemsize, self.storage.spec.nbytes)
+
+    @property
+    def pitches(self) -> Shape:
+        """The strides, but 0 along an axis of one element, where the stride should not count against alignment."""
+        return tuple(0 if same(size, 1) else stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def bounds(self) -> range:
@@ -51,42 +66,51 @@ class View(NamedTuple):
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return range(self.offset + sum(min(r, 0) for r in reaches), self.offset + sum(max(r, 0) for r in reaches) + 1)
 
-    def part(self, box: Sequence[range]) -> "View":
-        """The ranges may step, run backwards, or reach outside."""
-        offset = self.offset + sum(span.start * stride for span, stride in zip(box, self.strides, strict=True))
-        strides = tuple(span.step * stride for span, stride in zip(box, self.strides, strict=True))
-        return View(self.storage, self.dtype, tuple(map(len, box)), strides, offset)
+    def part(self, box: Sequence[Span]) -> "View":
+        """The spans may step, run backwards, or reach outside."""
+        offset = self.offset + sum(each.start * stride for each, stride in zip(box, self.strides, strict=True))
+        strides = tuple(each.step * stride for each, stride in zip(box, self.strides, strict=True))
+        return View(self.storage, self.dtype, sizes_of(box), strides, offset)
 
-    def along(self, axis: int, span: range) -> "View":
+    def along(self, axis: int, taken: Span) -> "View":
         box = list(whole(self.shape))
-        box[axis] = span
+        box[axis] = taken
         return self.part(box)
 
     def transposed(self, axes: Sequence[int]) -> "View":
         """Axes that are left out stay at their first position."""
-        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+        return self._with(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
 
     def with_axis(self, axis: int, size: int = 1, stride: int = 0) -> "View":
-        shape, strides = ((*old[:axis], new, *old[axis:]) for old, new in ((self.shape, size), (self.strides, stride)))
-        return self._replace(shape=shape, strides=strides)
+        shape, strides = self.shape, self.strides
+        return self._with((*shape[:axis], size, *shape[axis:]), (*strides[:axis], stride, *strides[axis:]))
 
     def broadcast(self, shape: Shape) -> "View":
-        strides = tuple(stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
+        added = len(shape) - len(self.shape)
+        pairs = zip(self.shape, shape[added:], self.pitches, strict=True)
+        return self._with(
+            shape, (0,) * added + tuple(0 if same(own, 1) or own != full else x for own, full, x in pairs)
+        )
 
     def reshaped(self, shape: Shape) -> "View | None":
-        """None if no strides can do it."""
+        """None if no strides are known to do it."""
         (flat,) = merged([self])
+        if len(flat.shape) <= 1:
+            step = flat.strides[0] if flat.strides else 1
+            return self._with(shape, tuple(stride * step for stride in dense_strides(shape)))
         stretches = list(zip(flat.shape, flat.strides, strict=True))
         left, stride, strides = 1, 1, []
         for size in reversed(shape):
-            if left == 1 and size > 1:
+            if same(left, 1) and not same(size, 1) and stretches:
                 left, stride = stretches.pop()
-            if left % size:
+            if not is_multiple(left, size):
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
-        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+        return None if stretches else self._with(shape, tuple(reversed(strides)))
+
+    def _with(self, shape: Shape, strides: Shape) -> "View":
+        return View(self.storage, self.dtype, shape, strides, self.offset)
 
 
 def merged(views: Sequence[View], axes: int | None = None) -> list[View]:
@@ -96,9 +120,9 @@ def merged(views: Sequence[View], axes: int | None = None) -> list[View]:
     kept: list[int] = []
     sizes: list[int] = []
     for axis, size in enumerate(shape[:axes]):
-        if size == 1:
+        if same(size, 1):
             continue
-        if kept and all(view.strides[kept[-1]] == view.strides[axis] * size for view in views):
+        if kept and all(same(view.strides[kept[-1]], view.strides[axis] * size) for view in views):
             kept[-1], sizes[-1] = axis, sizes[-1] * size
         else:
             kept.append(axis)

@@ -8,18 +8,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from vkaccel.errors import DeviceError, InputError, NoDeviceError
-from vkaccel.lowering.limits import (
-    ARITHMETIC,
-    DOT_PRODUCTS,
-    IEEE_FLOATS,
-    MATRICES,
-    ROUND_TO_EVEN,
-    SHUFFLE,
-    DeviceLimits,
-)
 from vkaccel.native.api import Handle, Structs, listing, text, vk
 from vkaccel.native.features import matrix_shapes, offered
 from vkaccel.native.instance import API_VERSION, instance, no_driver
+from vkaccel.plan.limits import ARITHMETIC, DOT_PRODUCTS, IEEE_FLOATS, MATRICES, ROUND_TO_EVEN, SHUFFLE, DeviceLimits
 
 Kind: TypeAlias = Literal["discrete", "integrated", "virtual", "cpu", "other"]
 

@@ -72,6 +72,10 @@ def _structure_type(kind: str) -> int | None:
     return int(getattr(_package(), kind)().sType) if fields and fields[0][0] == "sType" else None
 
 
+def number_of(handle: Handle) -> int:
+    return int(vk.ffi.cast("uint64_t", handle))
+
+
 def text(characters: Any) -> str:
     return bytes(vk.ffi.string(characters)).decode(errors="replace")
 

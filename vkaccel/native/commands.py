@@ -1,7 +1,6 @@
-"""Records command buffers, with the descriptor sets that they bind."""
+"""Records command buffers."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
@@ -9,20 +8,22 @@ from typing import Any, NamedTuple, TypeAlias
 from vkaccel.native.api import Handle, Structs, vk
 from vkaccel.native.context import Context
 from vkaccel.native.memory import Buffer
-from vkaccel.native.pipelines import Pipeline, descriptor_type
-
-
-class Binding(NamedTuple):
-    kind: str
-    buffer: Buffer
-    offset: int
-    nbytes: int
+from vkaccel.native.pipelines import Pipeline
 
 
 class Compute(NamedTuple):
     pipeline: Pipeline
-    bindings: Sequence[Binding]
+    descriptor_set: Handle  # a pointer to it
     workgroups: tuple[int, int, int]
+
+
+class IndirectCompute(NamedTuple):
+    """Its workgroup counts are three words of a Buffer, which each run may set anew."""
+
+    pipeline: Pipeline
+    descriptor_set: Handle
+    buffer: Buffer
+    offset: int
 
 
 class Copy(NamedTuple):
@@ -38,116 +39,96 @@ class Barrier(NamedTuple):
     later: str = "compute copy"
 
 
-# For each kind of work: its stage, and the ways in which it writes and reads.
-_STAGES = {
-    "compute": ("COMPUTE_SHADER", ["SHADER_WRITE"], ["SHADER_READ", "UNIFORM_READ"]),
-    "copy": ("TRANSFER", ["TRANSFER_WRITE"], ["TRANSFER_READ"]),
-    "host": ("HOST", [], ["HOST_READ"]),
-}
-
-
-@cache
-def _masks(kinds: str) -> tuple[int, int, int]:
-    stages, writes, reads = zip(*(_STAGES[kind] for kind in kinds.split()), strict=True)
-    written, read = (sum(getattr(vk, f"VK_ACCESS_{way}_BIT") for way in chain(*ways)) for ways in (writes, reads))
-    return sum(getattr(vk, f"VK_PIPELINE_STAGE_{stage}_BIT") for stage in stages), written, written | read
-
-
 class Timestamp(NamedTuple):
     pool: Handle
     query: int
     written: bool = True  # or only cleared
 
 
-Command: TypeAlias = Compute | Copy | Barrier | Timestamp
+Command: TypeAlias = Compute | IndirectCompute | Copy | Barrier | Timestamp
+_Call: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
+
+# For each kind of work: its stage, and the ways in which it writes and reads.
+_STAGES = {
+    "compute": ("COMPUTE_SHADER", ["SHADER_WRITE"], ["SHADER_READ", "UNIFORM_READ"]),
+    "indirect": ("DRAW_INDIRECT", [], ["INDIRECT_COMMAND_READ"]),
+    "copy": ("TRANSFER", ["TRANSFER_WRITE"], ["TRANSFER_READ"]),
+    "host": ("HOST", [], ["HOST_READ"]),
+}
+_LASTING = Structs()  # the few that all recordings share
+
+
+def _masks(kinds: str) -> tuple[int, int, int]:
+    stages, writes, reads = zip(*(_STAGES[kind] for kind in kinds.split()), strict=True)
+    written, read = (sum(getattr(vk, f"VK_ACCESS_{way}_BIT") for way in chain(*ways)) for ways in (writes, reads))
+    return sum(getattr(vk, f"VK_PIPELINE_STAGE_{stage}_BIT") for stage in stages), written, written | read
+
+
+@cache
+def _barrier_arguments(barrier: Barrier) -> tuple[Any, ...]:
+    (before, writes, _), (after, _, accesses) = map(_masks, barrier)
+    memory = _LASTING.new("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
+    return before, after, 0, 1, memory, 0, vk.ffi.NULL, 0, vk.ffi.NULL
+
+
+@cache
+def _begin_info() -> Any:
+    return _LASTING.new("VkCommandBufferBeginInfo")
 
 
 class Recording:
-    """Commands that can be submitted again and again, even while they run.
+    """A command buffer that can be submitted again once it has ended.
 
-    It does not hold its Buffers, so a cached Recording pins no memory: whoever submits it must hold them.
+    It does not hold its Buffers or its descriptor sets: whoever submits it must.
     """
 
-    def __init__(self, context: Context, commands: Sequence[Command], family: int | None = None) -> None:
-        self._context = context
-        computes = [command for command in commands if isinstance(command, Compute)]
-        self._pipelines = {compute.pipeline for compute in computes}
-        descriptor_sets = iter(self._descriptor_sets(computes) if computes else ())
-
-        # With pools of its own, a Recording needs no lock to be made or destroyed.
-        structs, handle = Structs(), vk.ffi.new("VkCommandBuffer *")
+    def __init__(self, context: Context, commands: Sequence[Command] | None = None, family: int | None = None) -> None:
+        """With no `commands`, it waits for `prepare` and `record`."""
+        # With a pool of its own, a Recording needs no lock to be made or destroyed.
+        self._context, structs, handle = context, Structs(), vk.ffi.new("VkCommandBuffer *")
         family = context.adapter.queue_family if family is None else family
-        pool = context.create(self, "CommandPool", queueFamilyIndex=family)
+        resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
+        pool = context.create(self, "CommandPool", flags=resettable, queueFamilyIndex=family)
         info = structs.new("VkCommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
         context.check(vk.vkAllocateCommandBuffers(context.handle, info, handle), "allocating a command buffer")
         self.handle = handle[0]
+        if commands is not None:
+            self.prepare(commands)
+            self.record()
 
-        begin = structs.new("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
-        context.check(vk.vkBeginCommandBuffer(self.handle, begin), "recording commands")
-        for command in commands:
-            if isinstance(command, Compute):
-                self._compute(command, next(descriptor_sets))
-            elif isinstance(command, Copy):
-                self._copy(command)
-            elif isinstance(command, Timestamp):
-                self._timestamp(command)
-            else:
-                self._barrier(command)
-        context.check(vk.vkEndCommandBuffer(self.handle), "recording commands")
+    def prepare(self, commands: Sequence[Command]) -> None:
+        """Spells the commands out as calls, so that recording them again costs little more than the driver's share."""
+        self._pipelines = {command.pipeline for command in commands if isinstance(command, Compute | IndirectCompute)}
+        self._calls = list(_calls(self.handle, commands))
 
-    def _descriptor_sets(self, computes: Sequence[Compute]) -> Any:
-        context, structs = self._context, Structs()
-        counts = Counter(descriptor_type(binding.kind) for compute in computes for binding in compute.bindings)
-        sizes = structs.array("VkDescriptorPoolSize", list(counts.items()))
-        pool = context.create(
-            self, "DescriptorPool", maxSets=len(computes), poolSizeCount=len(counts), pPoolSizes=sizes
-        )
-        layouts = structs.array("VkDescriptorSetLayout", [compute.pipeline.shader.set_layout for compute in computes])
-        info = structs.new(
-            "VkDescriptorSetAllocateInfo", descriptorPool=pool, descriptorSetCount=len(computes), pSetLayouts=layouts
-        )
-        sets = vk.ffi.new("VkDescriptorSet[]", len(computes))
-        context.check(vk.vkAllocateDescriptorSets(context.handle, info, sets), "allocating descriptor sets")
-        distinct = dict.fromkeys(binding for compute in computes for binding in compute.bindings)
-        descriptors = {binding: self._descriptor(structs, binding) for binding in distinct}
-        writes = [
-            {"dstSet": sets[index], "dstBinding": number, "descriptorCount": 1, **descriptors[binding]}
-            for index, compute in enumerate(computes)
-            for number, binding in enumerate(compute.bindings)
-        ]
-        vk.vkUpdateDescriptorSets(
-            context.handle, len(writes), structs.array("VkWriteDescriptorSet", writes), 0, vk.ffi.NULL
-        )
-        return sets
+    def record(self) -> None:
+        if result := vk.vkBeginCommandBuffer(self.handle, _begin_info()):
+            self._context.check(result, "recording commands")
+        for function, arguments in self._calls:
+            function(*arguments)
+        if result := vk.vkEndCommandBuffer(self.handle):
+            self._context.check(result, "recording commands")
 
-    def _descriptor(self, structs: Structs, binding: Binding) -> dict[str, Any]:
-        buffer = binding.buffer
-        span = {"buffer": buffer.block.handle, "offset": buffer.offset + binding.offset, "range": binding.nbytes}
-        if binding.kind == "texels":
-            view = self._context.create(self, "BufferView", format=vk.VK_FORMAT_R32G32B32A32_UINT, **span)
-            target = {"pTexelBufferView": structs.array("VkBufferView", [view])}
-        else:
-            target = {"pBufferInfo": structs.new("VkDescriptorBufferInfo", **span)}
-        return {"descriptorType": descriptor_type(binding.kind), **target}
 
-    def _compute(self, compute: Compute, descriptor_set: Handle) -> None:
-        layout, point = compute.pipeline.shader.layout, vk.VK_PIPELINE_BIND_POINT_COMPUTE
-        vk.vkCmdBindPipeline(self.handle, point, compute.pipeline.handle)
-        vk.vkCmdBindDescriptorSets(self.handle, point, layout, 0, 1, [descriptor_set], 0, vk.ffi.NULL)
-        vk.vkCmdDispatch(self.handle, *compute.workgroups)
-
-    def _copy(self, copy: Copy) -> None:
-        source, target = copy.source, copy.target
-        regions = [(source.offset + start, target.offset + to, nbytes) for start, to, nbytes in copy.regions]
-        vk.vkCmdCopyBuffer(self.handle, source.block.handle, target.block.handle, len(regions), regions)
-
-    def _timestamp(self, stamp: Timestamp) -> None:
-        vk.vkCmdResetQueryPool(self.handle, stamp.pool, stamp.query, 1)
-        if stamp.written:
-            vk.vkCmdWriteTimestamp(self.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamp.pool, stamp.query)
-
-    def _barrier(self, barrier: Barrier) -> None:
-        (before, writes, _), (after, _, accesses) = map(_masks, barrier)
-        structs, none = Structs(), vk.ffi.NULL
-        memory = structs.new("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=accesses)
-        vk.vkCmdPipelineBarrier(self.handle, before, after, 0, 1, memory, 0, none, 0, none)
+def _calls(handle: Handle, commands: Sequence[Command]) -> Iterator[_Call]:
+    point, bound = vk.VK_PIPELINE_BIND_POINT_COMPUTE, None
+    for command in commands:
+        if isinstance(command, Compute | IndirectCompute):
+            if command.pipeline is not bound:
+                yield vk.vkCmdBindPipeline, (handle, point, (bound := command.pipeline).handle)
+            layout = command.pipeline.shader.layout
+            yield vk.vkCmdBindDescriptorSets, (handle, point, layout, 0, 1, command.descriptor_set, 0, vk.ffi.NULL)
+        match command:
+            case Barrier():
+                yield vk.vkCmdPipelineBarrier, (handle, *_barrier_arguments(command))
+            case Compute(workgroups=workgroups):
+                yield vk.vkCmdDispatch, (handle, *workgroups)
+            case IndirectCompute(buffer=buffer, offset=offset):
+                yield vk.vkCmdDispatchIndirect, (handle, buffer.block.handle, buffer.offset + offset)
+            case Copy(source, target, regions):
+                placed = [(source.offset + start, target.offset + to, nbytes) for start, to, nbytes in regions]
+                yield vk.vkCmdCopyBuffer, (handle, source.block.handle, target.block.handle, len(placed), placed)
+            case Timestamp(pool, query, written):
+                yield vk.vkCmdResetQueryPool, (handle, pool, query, 1)
+                if written:
+                    yield vk.vkCmdWriteTimestamp, (handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, query)

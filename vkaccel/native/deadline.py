@@ -42,3 +42,12 @@ class Lock:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+
+def unhurried(call: Callable[..., Result], *arguments: Any) -> Result:
+    """For work that would be lost if it stopped halfway. No deadline holds inside it."""
+    token = _deadline.set(math.inf)
+    try:
+        return call(*arguments)
+    finally:
+        _deadline.reset(token)

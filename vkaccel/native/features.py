@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from vkaccel.lowering.limits import DOT_PRODUCTS, FULL_SUBGROUPS, INT64, MATRICES, MatrixShape
 from vkaccel.native.api import Handle, Structs, listing, vk
 from vkaccel.native.instance import instance
+from vkaccel.plan.limits import DOT_PRODUCTS, FULL_SUBGROUPS, INT64, MATRICES, MatrixShape
 
 # Each is the field of that name in a structure, which comes with an extension or with Vulkan 1.2.
 _FIELDS = {

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import struct
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,18 +11,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from vkaccel.errors import OutOfMemoryError
-from vkaccel.graph.dtypes import Array
-from vkaccel.lowering.plan import round_up
 from vkaccel.native import memory_types
-from vkaccel.native.api import Handle, Structs, vk
+from vkaccel.native.api import Handle, Structs, number_of, vk
 from vkaccel.native.context import Context, when_collected
 from vkaccel.native.deadline import in_time, time_left
+from vkaccel.plan.sizes import round_up
+from vkaccel.plan.specs import Array
 
 BLOCK_BYTES = 64 * 2**20
 # The most that Vulkan lets a device ask of a binding's offset or of a flushed range.
 ALIGNMENT = 256
 
 _serial_numbers = itertools.count()
+_EXTENT = struct.Struct("=4Q")
 
 
 def _new_buffer(context: Context, owner: object, nbytes: int) -> tuple[Handle, int, int]:
@@ -29,6 +31,7 @@ def _new_buffer(context: Context, owner: object, nbytes: int) -> tuple[Handle, i
     usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_STORAGE_TEXEL_BUFFER_BIT
     usage |= (
         vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+        | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
         | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
         | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
     )
@@ -48,6 +51,7 @@ class Block:
         self._gaps = [(0, nbytes)]  # (start, end), in order
 
         self.handle, needed, _ = _new_buffer(context, self, nbytes)
+        self.handle_number = number_of(self.handle)
         structs, memory = Structs(), vk.ffi.new("VkDeviceMemory *")
         info = structs.new("VkMemoryAllocateInfo", allocationSize=needed, memoryTypeIndex=kind.number)
         context.check(vk.vkAllocateMemory(context.handle, info, vk.ffi.NULL, memory), f"allocating {nbytes:,} bytes")
@@ -90,8 +94,8 @@ class Work(Protocol):
 class Buffer:
     def __init__(self, block: Block, offset: int, nbytes: int) -> None:
         self.block, self.offset, self.nbytes, self.kind = block, offset, nbytes, block.kind
-        # Commands recorded for one Buffer serve any other at the same place.
-        self.place = (block.serial_number, offset)
+        # Commands recorded for one Buffer serve any other with the same extent.
+        self.extent = _EXTENT.pack(block.serial_number, block.handle_number, offset, nbytes)
         self.last_use: Work | None = None
 
     def settle(self) -> None:

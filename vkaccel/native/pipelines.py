@@ -1,17 +1,20 @@
 """Compute pipelines, shared by everything on a device that runs the same Kernel."""
 
+import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeAlias
 
-from vkaccel.lowering.limits import FULL_SUBGROUPS
-from vkaccel.lowering.plan import Kernel
 from vkaccel.native.api import Structs, vk
 from vkaccel.native.context import Context
 from vkaccel.native.deadline import Lock
 from vkaccel.native.pipeline_cache import PipelineCache
+from vkaccel.plan.limits import FULL_SUBGROUPS
+from vkaccel.plan.plan import Kernel
 from vkaccel.spirv import Module
 
 Progress: TypeAlias = Callable[[int, int], object]
@@ -19,6 +22,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 _DESCRIPTOR_TYPES = {"parameters": "UNIFORM_BUFFER", "storage": "STORAGE_BUFFER", "texels": "STORAGE_TEXEL_BUFFER"}
 
 
+@cache
 def descriptor_type(binding: str) -> int:
     return int(getattr(vk, f"VK_DESCRIPTOR_TYPE_{_DESCRIPTOR_TYPES[binding]}"))
 
@@ -103,8 +107,15 @@ class Pipelines:
                     if progress is not None:
                         progress(done, len(shaders))
             self._cache.save()
+            _trim_heap()
             return found
 
     def _shader(self, module: Module) -> Shader:
         shader = self._shaders[module] = self._shaders.get(module) or Shader(self._context, module)
         return shader
+
+
+def _trim_heap() -> None:
+    """A driver's compiler frees up to hundreds of megabytes, which glibc would keep for threads that have ended."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

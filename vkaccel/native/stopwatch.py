@@ -7,7 +7,7 @@ import numpy as np
 from vkaccel.errors import UnsupportedError
 from vkaccel.native.api import vk
 from vkaccel.native.backend import Backend
-from vkaccel.native.commands import Barrier, Command, Compute, Recording, Timestamp
+from vkaccel.native.commands import Barrier, Command, Recording, Timestamp
 from vkaccel.native.queue import Batch
 
 
@@ -21,7 +21,7 @@ class Stopwatch:
         clearing = Recording(context, [Timestamp(self._pool, query, written=False) for query in range(self._count)])
         backend.queue.submit([Batch([clearing])], held=self).wait()
 
-    def timing(self, key: Hashable, compute: Compute) -> list[Command]:
+    def timing(self, key: Hashable, compute: Command) -> list[Command]:
         """The barrier keeps dispatches from overlapping, so that each time is one's own."""
         query = self._queries[key]
         return [Barrier(), Timestamp(self._pool, query), compute, Timestamp(self._pool, query + 1)]

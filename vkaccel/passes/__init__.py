@@ -7,17 +7,12 @@ from typing import Any
 from vkaccel.errors import InputError
 from vkaccel.graph.arrays import conformed
 from vkaccel.graph.ir import Graph
+from vkaccel.graph.pruning import drop_dead_operators
 from vkaccel.graph.validate import validate, with_subgraphs
 from vkaccel.passes.attention import fuse_attention
 from vkaccel.passes.folding import Evaluator, fold_constants
 from vkaccel.passes.fusion import fuse, skip_widening
-from vkaccel.passes.simplify import (
-    absorb_pads,
-    drop_dead_operators,
-    drop_divisor_checks,
-    join_reshapes,
-    merge_duplicates,
-)
+from vkaccel.passes.simplify import absorb_pads, drop_divisor_checks, join_reshapes, merge_duplicates
 
 
 def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:

@@ -9,8 +9,10 @@ import numpy as np
 
 from vkaccel.graph.attention_shapes import MAX_HEAD_SIZE
 from vkaccel.graph.draft import Draft
-from vkaccel.graph.dtypes import FP32, REALS, DType
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
+from vkaccel.graph.dtypes import FP32, REALS
+from vkaccel.graph.ir import Graph, Operator
+from vkaccel.plan.sizes import is_static, same, same_shape
+from vkaccel.plan.specs import DType, TensorSpec
 
 
 class _Unlike(Exception):
@@ -32,6 +34,10 @@ class _Scores:
     inverted: bool = False  # the mask drops where it is true
     guarded: bool = False  # weights that are NaN become zeros
 
+    @property
+    def dim(self) -> int:
+        return self.q.size // math.prod(self.product[:2])
+
 
 def fuse_attention(graph: Graph) -> Graph:
     """It leaves the operators that it replaces dead."""
@@ -47,8 +53,7 @@ def fuse_attention(graph: Graph) -> Graph:
 def _attend(draft: Draft, scores: _Scores, values: TensorSpec, result: TensorSpec) -> None:
     draft.stem = result.name
     heads = (1, 1, *(scores.shape or result.shape)[:-2])[-2:]
-    matrices, tokens, count = scores.product
-    dim = scores.q.size // (matrices * tokens)
+    (_, tokens, count), dim = scores.product, scores.dim
     q, keys = draft.reshaped(scores.q, (*heads, tokens, dim)), draft.reshaped(scores.keys, (*heads, dim, count))
     v = draft.reshaped(values, (*heads, *values.shape[1:]))
     k = draft.apply("TRANSPOSE", keys, perms=(0, 1, 3, 2))
@@ -58,7 +63,7 @@ def _attend(draft: Draft, scores: _Scores, values: TensorSpec, result: TensorSpe
     if scores.guarded:
         zero, least = (draft.constant(np.full((1,) * 4, *fill)) for fill in ((0, out.dtype), (-np.inf, lse.dtype)))
         out = draft.apply("SELECT", draft.apply("GREATER", draft.reshaped(lse, (*lse.shape, 1)), least), out, zero)
-    draft.apply("RESHAPE", out, result.shape, names=[result.name])
+    draft.reshaped(out, result.shape, result.name)
 
 
 class _Matcher:
@@ -90,9 +95,9 @@ class _Matcher:
             and all(spec.dtype == scores.dtype for spec in scored)
             and weights.dtype == scores.q.dtype
             and scores.q.dtype in REALS
-            and weights.shape == scores.product
-            and max(scores.q.size // math.prod(weights.shape[:2]), values.shape[2]) <= MAX_HEAD_SIZE
-            and (scores.shape is None or (scores.shape[-2:] == weights.shape[1:] and len(scores.shape) <= 4))
+            and same_shape(weights.shape, scores.product)
+            and all(is_static(dim) and dim <= MAX_HEAD_SIZE for dim in (scores.dim, values.shape[2]))
+            and (scores.shape is None or (same_shape(scores.shape[-2:], weights.shape[1:]) and len(scores.shape) <= 4))
         )
         narrowest = min(scores.dtype, self._graph.tensors[cast].dtype, key=lambda dtype: dtype.itemsize)
         return replace(scores, dtype=narrowest) if suits else None
@@ -134,8 +139,10 @@ class _Matcher:
 
     def _require_total(self, name: str, kind: str, terms: str, length: int) -> None:
         total, shape = self._take(name, kind), self._graph.tensors[terms].shape
-        along_rows = total.attributes["axis"] == len(shape) - 1 and shape[-1] == length
-        if not (total.inputs[0] == terms and along_rows and self._graph.tensors[name].shape == (*shape[:-1], 1)):
+        along_rows = total.attributes["axis"] == len(shape) - 1 and same(shape[-1], length)
+        if not (
+            total.inputs[0] == terms and along_rows and same_shape(self._graph.tensors[name].shape, (*shape[:-1], 1))
+        ):
             raise _Unlike
 
     def _softmax_operand(self, name: str, length: int) -> str:
@@ -165,7 +172,9 @@ class _Matcher:
             except _Unlike:
                 continue
             number = self._number(other)
-            if tensors[inner].shape != result.shape or scores.shape not in (None, result.shape):
+            if not all(
+                same_shape(shape, result.shape) for shape in (tensors[inner].shape, scores.shape or result.shape)
+            ):
                 continue
             if operator.kind == "DIV":
                 number = 1 / number if number and inner == pair[0] else np.nan

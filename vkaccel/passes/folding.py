@@ -1,15 +1,16 @@
 """Runs, once, the arithmetic that does not depend on an input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from vkaccel.graph.dtypes import Array
+from vkaccel.files import spooled
 from vkaccel.graph.ir import Graph
+from vkaccel.graph.pruning import drop_dead_operators
 from vkaccel.graph.rules import RULES
-from vkaccel.passes.simplify import drop_dead_operators
+from vkaccel.plan.specs import Array, TensorSpec
 
 Evaluator: TypeAlias = Callable[[Graph], Mapping[str, Array]]
 
@@ -17,6 +18,8 @@ Evaluator: TypeAlias = Callable[[Graph], Mapping[str, Array]]
 _ON_HOST = {"IDENTITY", "PAD", "RESHAPE", "REVERSE", "SLICE", "STRIDED_SLICE", "TILE", "TRANSPOSE"}
 # A result that is larger than this, and many times its operands, is cheaper to compute than to keep.
 _MODEST_BYTES, _MOST_GROWTH = 2**20, 8
+# About this much is folded at a time, so that memory does not grow with the model.
+_GROUP_BYTES = 2**25
 
 
 def stand_ins(graph: Graph) -> dict[str, Array]:
@@ -48,5 +51,17 @@ def fold_constants(graph: Graph, evaluate: Evaluator) -> Graph:
     wanted = tuple(graph.tensors[name] for name in dict.fromkeys(used) if name in computed)
     if not wanted:
         return graph
-    values = evaluate(drop_dead_operators(Graph(graph.tensors, graph.constants, tuple(folded), (), wanted)))
+    foldable = Graph(graph.tensors, graph.constants, tuple(folded), (), ())
+    parts = (evaluate(drop_dead_operators(replace(foldable, outputs=group))) for group in _in_groups(wanted))
+    arrays = (part[name] for part in parts for name in part)
+    values = dict(zip((spec.name for spec in wanted), spooled(arrays, sum(x.nbytes for x in wanted)), strict=True))
     return replace(graph, constants={**graph.constants, **values}, operators=tuple(kept))
+
+
+def _in_groups(specs: Sequence[TensorSpec]) -> Iterator[tuple[TensorSpec, ...]]:
+    first = total = 0
+    for end, spec in enumerate(specs, start=1):
+        total += spec.nbytes
+        if total >= _GROUP_BYTES or end == len(specs):
+            yield tuple(specs[first:end])
+            first, total = end, 0

@@ -1,11 +1,12 @@
 """Groups operators that one dispatch can run into FUSED operators, whose attribute "members" lists them in order.
 
 A group has one result, and nothing outside it uses the others. It is elementwise operators and reshapes, with either
-- at most one operator that accumulates, such as a convolution, whose epilogue the rest become; or
+- at most one operator that accumulates, such as a convolution: the "lead", whose epilogue the rest become; or
 - reductions along the rows, whose results are broadcast back over them. That covers softmax, LayerNorm and RMSNorm
   in any spelling.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,8 +14,10 @@ from heapq import heappop, heappush
 
 from vkaccel.graph import inference
 from vkaccel.graph.dtypes import FLOATS, FP32, REALS
-from vkaccel.graph.ir import Graph, Operator, TensorSpec
+from vkaccel.graph.ir import Graph, Operator
 from vkaccel.graph.rules import RULES
+from vkaccel.plan.sizes import same, same_shape
+from vkaccel.plan.specs import TensorSpec
 
 RESHAPES = {"IDENTITY", "RESHAPE"}
 REDUCTIONS = {kind for kind, rule in RULES.items() if rule.infer is inference.reduction}
@@ -32,7 +35,7 @@ _POINTWISE = (
 )
 # An operator that checks an operand needs it in memory.
 ELEMENTWISE = {kind for kind, rule in RULES.items() if rule.infer in _POINTWISE and not rule.faults} - RESHAPES
-_WIDENING = ELEMENTWISE | REDUCTIONS | {"ARGMAX", "AVG_POOL2D", "MAX_POOL2D"}
+_WIDENING = ELEMENTWISE | REDUCTIONS | {"ARGMAX", "AVG_POOL2D", "MAX_POOL2D", "SUM_POOL2D"}
 
 # About what a micro-program holds. Lowering takes a group apart again if it does not fit.
 _MOST_STEPS, _MOST_TENSORS = 22, 5
@@ -70,7 +73,10 @@ def fuse(graph: Graph, by_rows: bool = True) -> Graph:
             operators.append(root)
             continue
         grouper.taken.update(grouper.producers[member.outputs[0]] for member in members)
-        operators.append(Operator("FUSED", tuple(outside_operands(members)), root.outputs, {"members": tuple(members)}))
+        size, accumulators = graph.tensors[root.outputs[0]].size, [x for x in members if x.kind in ACCUMULATORS]
+        lead = next((x for x in accumulators if same(graph.tensors[x.outputs[0]].size, size)), None)
+        attributes = {"members": tuple(members), "lead": lead}
+        operators.append(Operator("FUSED", tuple(outside_operands(members)), root.outputs, attributes))
     return replace(graph, operators=tuple(reversed(operators)))
 
 
@@ -103,7 +109,7 @@ class _Grouper:
     def _epilogue_group(self, root: int) -> list[int]:
         def may_join(operator: Operator, members: list[Operator]) -> bool:
             lead = next((member for member in members if member.kind in ACCUMULATORS), None)
-            if self._result(operator).size != size or (lead is not None and operator.outputs[0] in lead.inputs):
+            if not same(self._result(operator).size, size) or (lead is not None and operator.outputs[0] in lead.inputs):
                 return False
             return operator.kind in ELEMENTWISE | RESHAPES or (operator.kind in ACCUMULATORS and lead is None)
 
@@ -118,23 +124,21 @@ class _Grouper:
             result = self._result(operator)
             if operator.kind in REDUCTIONS:
                 terms, axis = self._graph.tensors[operator.inputs[0]], operator.attributes["axis"]
-                if (
-                    terms.size != whole.size
-                    or terms.shape[axis] != length
-                    or max(terms.shape[axis + 1 :], default=1) > 1
-                ):
+                is_last = same(math.prod(terms.shape[axis + 1 :]), 1)
+                if not (is_last and same(terms.size, whole.size) and same(terms.shape[axis], length)):
                     return False
             elif operator.kind not in ELEMENTWISE | RESHAPES:
                 return False
             users = [self._result(self._graph.operators[user]) for user in self._consumers[result.name]]
             # One value a row must meet its own row: in a tensor of such values, or broadcast along the last axis.
             lined_up = all(
-                user.size == result.size or (user.size, result.shape) == (whole.size, (*user.shape[:-1], 1))
+                same(user.size, result.size)
+                or (same(user.size, whole.size) and same_shape(result.shape, (*user.shape[:-1], 1)))
                 for user in users
             )
-            return result.size == whole.size or (result.size * length == whole.size and lined_up)
+            return same(result.size, whole.size) or (same(result.size * length, whole.size) and lined_up)
 
-        if length == 1:
+        if same(length, 1):
             return []
         # What has several users and needs no reduction would be computed anew in each phase, so it stays outside.
         grown, reduced, shared = self._grown(root, may_join), set[str](), set[Operator]()
@@ -178,7 +182,7 @@ class _Grouper:
         loaded = [
             name
             for name in read.difference(member.outputs[0] for member in members)
-            if tensors[name].size > 1 or name not in self._graph.constants
+            if not same(tensors[name].size, 1) or name not in self._graph.constants
         ]
         return steps <= _MOST_STEPS and len(loaded) <= _MOST_TENSORS
 

@@ -4,20 +4,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from vkaccel.graph.ir import Graph, Operator
-from vkaccel.graph.validate import with_subgraphs
 
 # Exporters give each operator its own copy of a zero-point or a shape. Larger constants are not compared.
 _SETTING_BYTES = 128
-
-
-def drop_dead_operators(graph: Graph) -> Graph:
-    needed = {spec.name for spec in graph.outputs}
-    live = []
-    for operator in reversed(graph.operators):
-        if operator.stateful or needed.intersection(operator.outputs):
-            live.append(with_subgraphs(operator, drop_dead_operators))
-            needed.update(operator.reads)
-    return replace(graph, operators=tuple(reversed(live)))
 
 
 def merge_duplicates(graph: Graph) -> Graph:
@@ -31,10 +20,22 @@ def merge_duplicates(graph: Graph) -> Graph:
     for old in graph.operators:
         operators.append(new := replace(old, inputs=tuple(same.get(name, name) for name in old.inputs)))
         if not (new.stateful or new.subgraphs):
-            # repr tells 0.0 from -0.0. An imported operator's attributes need not settle its results' shapes.
-            key = (new.kind, new.inputs, repr(new.attributes), *(graph.tensors[name][1:] for name in new.outputs))
+            # An imported operator's attributes need not settle its results' shapes.
+            key = (
+                new.kind,
+                new.inputs,
+                _key(tuple(new.attributes.items())),
+                *(graph.tensors[name][1:] for name in new.outputs),
+            )
             same.update(zip(new.outputs, firsts.setdefault(key, new.outputs), strict=True))
     return replace(graph, operators=tuple(operators))
+
+
+def _key(attribute: object) -> Hashable:
+    """It tells 0.0 from -0.0, and two Symbolic sizes apart even while their values are equal."""
+    if isinstance(attribute, tuple | list):
+        return tuple(map(_key, attribute))
+    return attribute.hex() if isinstance(attribute, float) else attribute
 
 
 def drop_divisor_checks(graph: Graph) -> Graph:
@@ -71,7 +72,7 @@ def absorb_pads(graph: Graph) -> Graph:
         padding, fill, zero_point = (graph.constants.get(name) for name in (*settings, operator.inputs[3]))
         if padding is None or fill is None or fill != zero_point or padding[:2].any() or padding[-2:].any():
             return operator
-        pad = tuple((padding[2:-2] + operator.attributes["pad"]).tolist())
+        pad = tuple(map(sum, zip(padding[2:-2].tolist(), operator.attributes["pad"], strict=True)))
         return replace(operator, inputs=(source, *operator.inputs[1:]), attributes={**operator.attributes, "pad": pad})
 
     return replace(graph, operators=tuple(map(absorbing, graph.operators)))

@@ -11,13 +11,13 @@ from vkaccel.errors import InputError, InvalidGraphError
 from vkaccel.graph import dtypes
 from vkaccel.graph.arrays import as_array, as_reals, converted
 from vkaccel.graph.draft import Draft
-from vkaccel.graph.dtypes import BOOL, FP32, INT32, REALS, Array, DType
-from vkaccel.graph.ir import Graph, TensorSpec
+from vkaccel.graph.dtypes import BOOL, FP32, INT32, REALS
+from vkaccel.graph.ir import Graph
 from vkaccel.graph.signatures import as_attribute
-from vkaccel.lowering import lower
 from vkaccel.native.adapters import Selector
+from vkaccel.plan.specs import Array, DType, TensorSpec
 from vkaccel.runtime.device import Device, shared_device
-from vkaccel.runtime.program import Program
+from vkaccel.runtime.load import program_of
 from vkaccel.runtime.tensor import Tensor
 
 Operand: TypeAlias = Array | Tensor
@@ -214,7 +214,7 @@ def _run(
     if any(0 in spec.shape for spec in specs):  # no row has a key
         filled = [np.full(shape, -math.inf if name == "lse" else 0, dtype) for name, shape, dtype in graph().outputs]
         return list(map(opened.tensor, filled)) if isinstance(lead, Tensor) else filled
-    program = opened._programs.get((key, specs), lambda: Program(opened, lower(graph(), opened.limits)))
+    program = opened._programs.get((key, specs), lambda: program_of(graph(), opened, optimize=False))
     if not isinstance(lead, Tensor):
         return list(program.run(operands).values())
     out = {name: opened.empty(shape, dtype) for name, shape, dtype in program.outputs}

@@ -12,13 +12,13 @@ from numpy.typing import DTypeLike
 from vkaccel.errors import InputError
 from vkaccel.graph.arrays import as_array, as_shape, converted
 from vkaccel.graph.dtypes import STORABLE, as_dtype, dtype_for
-from vkaccel.graph.ir import TensorSpec
-from vkaccel.lowering.limits import GPU_EXTRAS, DeviceLimits
-from vkaccel.lowering.plan import padded
 from vkaccel.native.adapters import Adapter, DeviceInfo, Selector, adapters, select
 from vkaccel.native.backend import Backend
 from vkaccel.native.cache_folder import tuned
-from vkaccel.runtime.recent import program_cache
+from vkaccel.plan.limits import GPU_EXTRAS, DeviceLimits
+from vkaccel.plan.plan import padded
+from vkaccel.plan.specs import TensorSpec
+from vkaccel.runtime.recent import Recent
 from vkaccel.runtime.resource import Resource
 from vkaccel.runtime.tensor import Tensor
 
@@ -40,7 +40,7 @@ class Device(Resource[Backend]):
         self.memory_domains = tuple(self._open_state().allocator.domains)
         self._children = weakref.WeakSet[Resource[Any]]()
         self._lock = threading.Lock()
-        self._programs = program_cache()  # those that the attention functions made
+        self._programs = Recent[Any]()  # those that the attention functions made
 
     def tensor(self, array: Any, memory: str = "device") -> Tensor:
         """A copy of `array`, with its dtype, except that float64 becomes float32."""

@@ -1,30 +1,21 @@
 """From a model to a Program."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from vkaccel import passes
-from vkaccel.errors import InputError
-from vkaccel.files import file_stamp
+from vkaccel.compiler import Checked, Options, check_weights, checked, compile_model, planner_for
+from vkaccel.errors import InputError, UnsupportedError
+from vkaccel.files import ModelFiles, spooled_bytes
 from vkaccel.formats import Model, read_model
-from vkaccel.graph.ir import Graph, NeedsValues
-from vkaccel.lowering import admit, lower
-from vkaccel.lowering.plan import Plan
-from vkaccel.lowering.planner import Family
+from vkaccel.graph.ir import Graph
 from vkaccel.native.adapters import Selector
 from vkaccel.native.pipelines import Progress
-from vkaccel.passes.folding import Evaluator
-from vkaccel.passes.fusion import fuse
+from vkaccel.plan.specs import Array
 from vkaccel.runtime.device import Device, shared_device
-from vkaccel.runtime.flexible import FlexibleProgram
-from vkaccel.runtime.program import Program
+from vkaccel.runtime.program import Program, VaryingModel
 from vkaccel.runtime.recipe import Recipe
-
-if TYPE_CHECKING:
-    from vkaccel.formats.onnx.model import OnnxModel
+from vkaccel.version import VERSION
 
 
 def load(
@@ -47,45 +38,39 @@ def load(
     """
     if constants is not None and not isinstance(constants, Mapping):
         raise InputError(f"constants is a dict of input names to arrays, not {type(constants).__name__}")
-    paths = [Path(model).absolute()] if isinstance(model, str | os.PathLike) else []
-    stamps: dict[Path, object] = {path: file_stamp(path) for path in paths}
-    source = read_model(model)
-    if paths and not isinstance(source, Graph):
-        stamps |= source.translation.parser.stamps
-    program = _program(source, constants, strict, optimize, device, progress)
-    program._recipe = Recipe(model, stamps, constants, strict, optimize)
+    model, files = spooled_bytes(model) if isinstance(model, bytes | bytearray | memoryview) else model, ModelFiles()
+    source = checked(read_model(model, files), constants)  # a fault in the model comes before the lack of a device
+    program = program_of(source, shared_device(device), strict, optimize, progress)
+    recipe = Recipe(model, files.stamps, constants)
+    program._reduce = lambda: (_reopened, (VERSION, *recipe.model_and_constants(), strict, optimize))
     return program
 
 
-def _program(
-    source: "Graph | OnnxModel",
-    constants: Mapping[str, Any] | None,
-    strict: bool,
-    optimize: bool,
-    device: Device | Selector | None,
-    progress: Progress | None,
+def program_of(
+    model: Checked, device: Device, strict: bool = False, optimize: bool = True, progress: Progress | None = None
 ) -> Program:
-    if isinstance(source, Graph):
-        return Program(*planned(passes.prepare(source, constants), device, strict, optimize), progress)
-    source = source.frozen(constants or {})
-    if all(isinstance(size, int) for spec in source.inputs for size in spec.shape):
-        with suppress(NeedsValues):
-            graph = source.graph([spec.shape for spec in source.inputs], {})
-            return Program(*planned(graph, device, strict, optimize), progress)
-    opened = shared_device(device)
-    source = source.with_constants_folded(evaluator(opened, strict)) if optimize else source
-    return FlexibleProgram(opened, source, strict, optimize, progress)
+    options = options_for(device, strict, optimize)
+    if isinstance(model, Graph):
+        return Program(device, compile_model(model, options, device.limits), progress)
+    check_weights(model, device.limits)
+    plan = partial(planner_for(model, options), device.limits)
+    return Program(device, VaryingModel(model.inputs, model.outputs, plan), progress)
 
 
-def planned(
-    graph: Graph, device: Device | Selector | None, strict: bool, optimize: bool = True, family: Family | None = None
-) -> tuple[Device, Plan]:
-    """Of a graph that has been prepared."""
-    admit(graph)  # a fault in the model comes before the lack of a device
-    opened = shared_device(device)
-    graph = passes.optimize(graph, evaluator(opened, strict), strict) if optimize else graph
-    return opened, lower(graph, opened.limits, strict, family)
+def options_for(device: Device, strict: bool = False, optimize: bool = True) -> Options:
+    """With constants folded on the device."""
+    latest: list[Program] = []  # it keeps the pipelines, which the next group of constants is likely to need
+
+    def evaluate(graph: Graph) -> dict[str, Array]:
+        latest[:] = [Program(device, compile_model(graph, Options(strict), device.limits))]
+        return latest[0].run()
+
+    return Options(strict, optimize, evaluate)
 
 
-def evaluator(device: Device, strict: bool) -> Evaluator:
-    return lambda graph: Program(device, lower(fuse(graph), device.limits, strict)).run()
+def _reopened(version: str, model: Model, constants: Mapping[str, Any], strict: bool, optimize: bool) -> Program:
+    if version != VERSION:
+        raise UnsupportedError(
+            f"the Program was pickled by vkaccel {version}; use one version, or load its model again"
+        )
+    return load(model, constants=constants, strict=strict, optimize=optimize)

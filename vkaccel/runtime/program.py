@@ -1,92 +1,120 @@
-"""A graph that is ready to run on a device."""
+"""A model that is ready to run on a device."""
 
 import math
 import weakref
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from vkaccel.errors import InputError
-from vkaccel.graph.arrays import conformed
-from vkaccel.graph.dtypes import Array
-from vkaccel.graph.ir import TensorSpec
-from vkaccel.lowering.plan import Plan
+from vkaccel.errors import InputError, InvalidGraphError
 from vkaccel.native.backend import Backend
-from vkaccel.native.deadline import Lock, in_time, time_left, within
+from vkaccel.native.deadline import Lock, in_time, time_left, unhurried, within
 from vkaccel.native.memory import Buffer
 from vkaccel.native.pipelines import Progress
 from vkaccel.native.stopwatch import Stopwatch
+from vkaccel.plan.evaluation import Contents
+from vkaccel.plan.plan import Plan
+from vkaccel.plan.sizes import hint
+from vkaccel.plan.specs import Array, TensorSpec
+from vkaccel.runtime.arguments import Arguments, InputContents, Signature, listed
 from vkaccel.runtime.device import Device
 from vkaccel.runtime.job import Job, seconds
-from vkaccel.runtime.recipe import Recipe
-from vkaccel.runtime.recorder import Recorder
-from vkaccel.runtime.residents import Residents
+from vkaccel.runtime.loaded import LoadedPlan
+from vkaccel.runtime.plans import Choice, Plans, Shapes
 from vkaccel.runtime.resource import Resource
-from vkaccel.runtime.slot import Port, Slot
+from vkaccel.runtime.run import Run
+from vkaccel.runtime.slot import RING_SLOTS, Pools, Ring
 from vkaccel.runtime.steering import Steering
 from vkaccel.runtime.tensor import Tensor
 
-RING_SLOTS = 4
-# On a CPU device a spinning wait takes a core from the job, so only jobs with less work than this get one.
-_BRIEF_CPU_WORK = 10**6
 # For each event loop and Program, the semaphore at which tasks queue for the ring.
 _turns = weakref.WeakKeyDictionary[object, weakref.WeakValueDictionary["Program", Any]]()
 
 
-class _Loaded:
-    def __init__(self, backend: Backend, plan: Plan, residents: Residents) -> None:
-        self.backend, self.residents = backend, residents
-        self.plan = replace(plan, constants={})  # the weights are on the device now
-        self.steered = len(plan.stages) > 1
-        self.variables = [self.residents.buffers[storage] for storage in plan.variables]
-        self.lock = Lock()
-        self._ring = deque([Slot(backend, plan, Recorder(backend, plan, self.residents))])  # least recently used first
+class VaryingModel(NamedTuple):
+    """A model whose plans are made as runs need them."""
 
-    def working_bytes(self) -> int:
-        slots = self._ring.copy()
-        return len({slot.recorder for slot in slots}) * sum(self.plan.arena.pool_sizes) + sum(s.nbytes for s in slots)
-
-    def free_slot(self) -> Slot:
-        """When every slot is taken, this waits for the oldest job and moves its outputs out."""
-        for slot in self._ring:
-            if slot.work is None:
-                break
-        else:
-            slot = self._ring[0]
-            if len(self._ring) < RING_SLOTS:
-                # Jobs with control flow interleave on the queue, so they cannot share an arena.
-                recorder = Recorder(self.backend, self.plan, self.residents) if self.steered else slot.recorder
-                self._ring.append(slot := Slot(self.backend, self.plan, recorder))
-            elif (job := slot.job()) is not None:
-                job._collect()
-            elif (work := slot.work) is not None:
-                in_time(work.wait(time_left()))
-        self._ring.remove(slot)
-        self._ring.append(slot)
-        return slot
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    plan: Callable[[Shapes, Contents], Plan]
 
 
-class Program(Resource[_Loaded]):
-    """Made by `vkaccel.load`. Threads may share it."""
-
-    _recipe: Recipe | None = None
+class _State:
+    """All that closing a Program lets go of."""
 
     def __init__(
-        self, device: Device, plan: Plan, progress: Progress | None = None, stopwatch: Stopwatch | None = None
+        self, backend: Backend, model: Plan | VaryingModel, progress: Progress | None, stopwatch: Stopwatch | None
     ) -> None:
-        backend = device._open_state()
-        super().__init__(_Loaded(backend, plan, Residents(backend, plan, progress, stopwatch)))
-        self.device = device
-        self.inputs, self.outputs = tuple(plan.inputs), tuple(plan.outputs)
-        self._input_names, self._output_specs = (
-            {spec.name for spec in self.inputs},
-            {spec.name: spec for spec in self.outputs},
-        )
-        self._brief = device.info.kind != "cpu" or sum(dispatch.work for dispatch in plan.dispatches) < _BRIEF_CPU_WORK
+        self.backend, self.signature = backend, Signature(_specs(model.inputs), _specs(model.outputs), backend.context)
+        self.ring, self.pools, self.lock = Ring(backend.allocator), Pools(backend.allocator), Lock()
+        self.variables: list[tuple[TensorSpec, Array, Buffer]] = []  # each with its initial value
+        self._latest: tuple[Shapes, Choice] | None = None  # if the shapes alone decided it
+        if isinstance(model, VaryingModel):
+            self.plans = Plans(partial(_loaded, weakref.ref(backend), model, progress, stopwatch))
+            return
+        loaded = LoadedPlan(backend, model, progress, stopwatch)
+        self.plans = Plans(lambda *_: loaded)
+        self.variables = [(x.spec, initial, loaded.buffers[x]) for x, initial in model.variables.items()]
+        sizes = loaded.evaluator(tuple(spec.shape for spec in self.signature.inputs), {})
+        if sizes is not None and not loaded.is_steered:  # so that a lack of memory shows at load
+            self.pools.reserve(loaded.layout(sizes).arena.pool_sizes)
+
+    def choose(self, arguments: Arguments) -> tuple[Choice, dict[Hashable, Sequence[int]]]:
+        """The plan for a run and its sizes, with the values of the inputs that those depend on."""
+        latest = self._latest
+        if latest is not None and latest[0] == arguments.shapes:
+            return latest[1], {}
+        arguments.check_shapes()
+        contents = InputContents(arguments)
+        choice = self.plans.choose(arguments.shapes, contents)
+        if not contents and choice[1].preferred and not choice[0].plan.reads:
+            self._latest = arguments.shapes, choice
+        return choice, dict(contents)
+
+
+def _specs(specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
+    """A Program that is given one Plan takes the sizes that the Plan was made for."""
+    return tuple(spec._replace(shape=tuple(map(hint, spec.shape))) for spec in specs)
+
+
+def _loaded(
+    backend_ref: Callable[[], Backend | None],
+    model: VaryingModel,
+    progress: Progress | None,
+    stopwatch: Stopwatch | None,
+    shapes: Shapes,
+    contents: Contents,
+) -> LoadedPlan:
+    """Jobs in flight hold this, and so it does not hold the Backend, whose end is what waits for them."""
+    backend = backend_ref()
+    assert backend is not None
+    # A timeout would lose the plan, so it can come only before: for an event loop, or behind other work.
+    in_time(time_left() > -math.inf)
+    if not backend.allocator.domains["device"].visible and time_left() < math.inf:
+        backend.queue.drain(time_left())
+    try:
+        plan = model.plan(shapes, contents)
+    except InvalidGraphError as error:
+        given = ", ".join(f"{spec.name!r} {list(shape)}" for spec, shape in zip(model.inputs, shapes, strict=True))
+        raise InputError(f"the model cannot take {given}: {error}") from error
+    return unhurried(LoadedPlan, backend, plan, progress, stopwatch)
+
+
+class Program(Resource[_State]):
+    """Made by `vkaccel.load`. Threads may share it."""
+
+    _reduce: Callable[[], tuple[Any, ...]] | None = None  # says how to load it again
+
+    def __init__(
+        self,
+        device: Device,
+        model: Plan | VaryingModel,
+        progress: Progress | None = None,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        super().__init__(_State(device._open_state(), model, progress, stopwatch))
+        self.device, self.inputs, self.outputs = device, _specs(model.inputs), _specs(model.outputs)
         device._adopt(self)
 
     def run(self, inputs: Mapping[str, Any] | None = None, *, timeout: float | None = None) -> dict[str, Array]:
@@ -125,149 +153,91 @@ class Program(Resource[_Loaded]):
 
     def submit(self, inputs: Mapping[str, Any] | None = None, out: Mapping[str, Tensor] | None = None) -> Job:
         """Starts a run. Arrays are copied before this returns; Tensors are bound, and `out` Tensors receive outputs."""
-        loaded = self._open_state()
-        values = self._checked_inputs({} if inputs is None else inputs)
-        targets = {} if out is None else self._checked_targets(out, values)
-        with loaded.lock:
-            loaded.backend.context.ensure_usable()
-            slot = loaded.free_slot()
-            buffers, uploads, downloads, shared = [], [], [], loaded.variables.copy()
-            outputs: dict[str, Port | Tensor] = {}
-            for spec, value in zip(self.inputs, values, strict=True):
-                if isinstance(value, Buffer):
-                    shared.append(value)
-                    buffers.append(value)
-                    continue
-                port = slot.port(spec, is_output=False)
-                port.put(value)
-                buffers.append(port.buffer)
-                if port.copy:
-                    uploads.append(port.copy)
-            for name, spec in self._output_specs.items():
-                if out and name in targets:
-                    outputs[name] = out[name]
-                    shared.append(targets[name])
-                    buffers.append(targets[name])
-                    continue
-                port = outputs[name] = slot.port(spec, is_output=True)
-                buffers.append(port.buffer)
-                if port.copy:
-                    downloads.append(port.copy)
-            for buffer in shared:
-                buffer.settle()
-            if slot.status is not None:
-                slot.status.clear()
-                buffers.append(slot.status.buffer)
+        state = self._open_state()
+        arguments = state.signature.arguments(inputs, out)
+        return self._start(state, arguments, *state.choose(arguments))[0]
 
-            batches, held = (
-                slot.recorder.batches(buffers, uploads, downloads),
-                (slot.recorder, buffers, uploads, downloads),
-            )
-            if not loaded.steered:
-                return Job(loaded.backend.queue.submit(batches[0], held, shared), slot, outputs, self._brief)
-            assert slot.status is not None
-            steering = Steering(loaded.backend.queue, loaded.plan.stages, batches, slot.status, held, shared)
-            job = Job(steering, slot, outputs, self._brief)
-            if not (targets or loaded.variables):  # once the job is dropped, nothing can tell how it ends
+    def _start(
+        self,
+        state: _State,
+        arguments: Arguments,
+        choice: Choice,
+        contents: dict[Hashable, Sequence[int]],
+        only_measures: bool = False,
+    ) -> tuple[Job, Run]:
+        backend, (loaded, sizes) = state.backend, choice
+        with state.lock:
+            backend.context.ensure_usable()
+            slot = state.ring.free_slot()
+            run = Run(slot, self.inputs, arguments.values, arguments.targets)
+            run.shared += loaded.variables
+            for buffer in run.shared:
+                if buffer.last_use is not None:
+                    buffer.settle()
+            run.bind(backend, loaded, sizes, slot.pools if loaded.is_steered else state.pools, contents)
+            if not loaded.is_steered:
+                if run.recorder.status is not None:
+                    run.recorder.status.clear()
+                return Job(backend.queue.submit(run.recorder.batches[0], run.held, run.shared), run), run
+            steering = Steering(backend, state.plans, run, arguments.shapes, contents, only_measures)
+            job = Job(steering, run)
+            if not (arguments.targets or loaded.variables):  # once the job is dropped, nothing can tell how it ends
                 weakref.finalize(job, steering.cancel)
-            return job
+            return job, run
 
     def output_specs(self, inputs: Mapping[str, Any]) -> tuple[TensorSpec, ...]:
-        """What a run on these inputs gives, with a size for each symbolic dimension."""
-        self._checked_inputs(inputs)
-        return self.outputs
+        """What a run on these inputs gives, with a size for each symbolic dimension.
+
+        If the device computes a size, this runs the model as far as that.
+        """
+        (loaded, sizes), _ = self._measure(inputs)
+        shapes = loaded.output_shapes(sizes)
+        return tuple([TensorSpec(x.name, shape, x.dtype) for x, shape in zip(self.outputs, shapes, strict=True)])
+
+    def _choose(self, inputs: Mapping[str, Any]) -> None:
+        state = self._open_state()
+        state.choose(state.signature.arguments(inputs, None))
+
+    def _measure(self, inputs: Mapping[str, Any]) -> tuple[Choice, Contents]:
+        """The plan for these inputs with all its sizes, and the values that they depend on."""
+        state = self._open_state()
+        arguments = state.signature.arguments(inputs, None)
+        choice, contents = state.choose(arguments)
+        if choice[0].plan.reads:
+            job, run = self._start(state, arguments, choice, contents, only_measures=True)
+            job.result()
+            choice = run.loaded, run.sizes
+        return choice, contents
 
     @property
     def working_bytes(self) -> int:
         """The device memory that it holds besides its weights: the arena, and room for arrays on their way."""
-        loaded = self._state
-        return 0 if loaded is None else loaded.working_bytes()
+        state = self._state
+        return 0 if state is None else state.pools.nbytes + sum(slot.nbytes for slot in state.ring.slots)
 
     def variables(self) -> dict[str, Array]:
         """The values that the jobs submitted so far leave in the graph's variables, by name."""
-        loaded = self._open_state()
-        pairs = zip(loaded.plan.variables, loaded.variables, strict=True)
-        with loaded.lock:
-            return {
-                storage.spec.name: loaded.backend.transfers.download(buffer, storage.spec) for storage, buffer in pairs
-            }
+        state = self._open_state()
+        with state.lock:
+            return {x.name: state.backend.transfers.download(buffer, x) for x, _, buffer in state.variables}
 
     def reset_variables(self) -> None:
         """Gives each variable its initial value, after the jobs submitted so far."""
-        loaded = self._open_state()
-        with loaded.lock:
-            for initial, buffer in zip(loaded.plan.variables.values(), loaded.variables, strict=True):
-                loaded.backend.transfers.upload(buffer, initial)
-
-    def _checked_inputs(self, inputs: Mapping[str, Any]) -> list[Array | Buffer]:
-        if type(inputs) is not dict or inputs.keys() != self._input_names:
-            check_names(self.inputs, inputs)
-        values: list[Array | Buffer] = []
-        for spec in self.inputs:
-            value = inputs[spec.name]
-            if type(value) is np.ndarray and value.shape == spec.shape and value.dtype == spec.dtype:
-                values.append(value)
-            elif isinstance(value, Tensor):
-                values.append(self._bound(value, spec, "input"))
-            else:
-                values.append(conformed(value, spec.shape, spec.dtype, f"input {spec.name!r}"))
-        return values
-
-    def _checked_targets(self, out: Mapping[str, Tensor], inputs: list[Array | Buffer]) -> dict[str, Buffer]:
-        if not isinstance(out, Mapping):
-            raise InputError(f"out is a dict of output names to Tensors, not {type(out).__name__}")
-        targets: dict[str, Buffer] = {}
-        for name, tensor in out.items():
-            if name not in self._output_specs:
-                raise InputError(f"there is no output {name!r}; the outputs are {list(self._output_specs)}")
-            if not isinstance(tensor, Tensor):
-                raise InputError(f"out[{name!r}] is {type(tensor).__name__}; pass a Tensor from device.empty()")
-            buffer = self._bound(tensor, self._output_specs[name], "output")
-            if any(buffer is other for other in (*inputs, *targets.values())):
-                raise InputError(f"the Tensor for output {name!r} is also an input or another output; give it its own")
-            targets[name] = buffer
-        return targets
-
-    def _bound(self, tensor: Tensor, spec: TensorSpec, role: str) -> Buffer:
-        if tensor.closed:
-            raise InputError(f"the Tensor for {role} {spec.name!r} is closed; make a new one")
-        buffer = tensor._open_state()
-        if buffer.block.context is not self._open_state().backend.context:
-            raise InputError(
-                f"the Tensor for {role} {spec.name!r} belongs to another Device; make it on program.device"
-            )
-        if (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
-            raise InputError(f"{role} {spec} was given {tensor}; a Tensor is bound as it is, so it must match")
-        return buffer
+        state = self._open_state()
+        with state.lock:
+            for _, initial, buffer in state.variables:
+                state.backend.transfers.upload(buffer, initial)
 
     def close(self) -> None:
         super().close()
-        self._recipe = None
+        self._reduce = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It reopens on the default device of the process that unpickles it, with its variables as they began."""
         self._open_state()
-        if self._recipe is None:
+        if self._reduce is None:
             raise InputError("only a Program that vkaccel.load made can be pickled")
-        return self._recipe.reduced()
+        return self._reduce()
 
     def __repr__(self) -> str:
-        return f"<Program on {self.device.info.name}: {_listed(self.inputs)} -> {_listed(self.outputs)}>"
-
-
-def check_names(specs: tuple[TensorSpec, ...], inputs: Mapping[str, Any]) -> None:
-    if not isinstance(inputs, Mapping):
-        raise InputError(f"inputs are a dict by name, not {type(inputs).__name__}; {_takes(specs)}")
-    names = {spec.name for spec in specs}
-    problems = [f"there is no input {name!r}" for name in inputs if name not in names]
-    problems += [f"input {spec.name!r} is missing" for spec in specs if spec.name not in inputs]
-    if problems:
-        raise InputError(f"{', '.join(problems)}; {_takes(specs)}")
-
-
-def _listed(specs: tuple[TensorSpec, ...]) -> str:
-    return ", ".join(map(str, specs)) or "nothing"
-
-
-def _takes(specs: tuple[TensorSpec, ...]) -> str:
-    return f"the program takes {_listed(specs)}"
+        return f"<Program on {self.device.info.name}: {listed(self.inputs)} -> {listed(self.outputs)}>"

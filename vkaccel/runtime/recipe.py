@@ -8,36 +8,27 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import vkaccel
-from vkaccel.errors import InputError, UnsupportedError
+from vkaccel.errors import InputError
 from vkaccel.files import file_stamp
 from vkaccel.formats import Model, read_model
 from vkaccel.graph.arrays import as_array
-
-if TYPE_CHECKING:
-    from vkaccel.runtime.program import Program
 
 # What came from memory goes to a nameless temporary file once it is larger than this.
 _MOST_KEPT_BYTES = 2**20
 
 
 class Recipe:
-    def __init__(
-        self,
-        model: Model,
-        stamps: Mapping[Path, object],
-        constants: Mapping[str, Any] | None,
-        strict: bool,
-        optimize: bool,
-    ) -> None:
+    def __init__(self, model: Model, stamps: Mapping[Path, object], constants: Mapping[str, Any] | None) -> None:
+        """A memoryview is kept as it is, so it must be one that `spooled_bytes` made."""
         self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
-        self._stamps, self._options, self._lock = stamps, (strict, optimize), threading.Lock()
+        self._bytes = model if isinstance(model, memoryview) else None
+        self._stamps, self._lock = stamps, threading.Lock()
         self._spool, self._failure = tempfile.SpooledTemporaryFile(_MOST_KEPT_BYTES), ""  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         arrays = {name: as_array(value, name) for name, value in (constants or {}).items()}
-        kept = None if self._path else bytes(model) if isinstance(model, memoryview) else model
+        kept = None if self._path or self._bytes else model
         try:
             pickle.dump((kept, arrays), self._spool, pickle.HIGHEST_PROTOCOL)
             self._spool.flush()
@@ -46,7 +37,7 @@ class Recipe:
             with suppress(OSError):
                 self._spool.close()
 
-    def reduced(self) -> tuple[Any, ...]:
+    def model_and_constants(self) -> tuple[object, Mapping[str, Any]]:
         for path, stamp in self._stamps.items():
             if file_stamp(path) != stamp:
                 raise InputError(f"the Program cannot be pickled: {str(path)!r} has changed or gone; load it again")
@@ -55,17 +46,4 @@ class Recipe:
         with self._lock:
             self._spool.seek(0)
             model, constants = pickle.load(self._spool)
-        return _reopened, (
-            vkaccel.__version__,
-            read_model(self._path) if self._path else model,
-            constants,
-            *self._options,
-        )
-
-
-def _reopened(version: str, model: Model, constants: Mapping[str, Any], strict: bool, optimize: bool) -> "Program":
-    if version != vkaccel.__version__:
-        raise UnsupportedError(
-            f"the Program was pickled by vkaccel {version}; use one version, or load its model again"
-        )
-    return vkaccel.load(model, constants=constants, strict=strict, optimize=optimize)
+        return read_model(self._path) if self._path else bytes(self._bytes) if self._bytes else model, constants

@@ -1,21 +1,17 @@
 """Arrays in a device's memory."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vkaccel.errors import InputError
 from vkaccel.graph.arrays import conformed, converted
-from vkaccel.graph.dtypes import Array, Shape
-from vkaccel.graph.ir import TensorSpec
 from vkaccel.native.memory import Buffer
-from vkaccel.native.transfer import current_view
+from vkaccel.native.transfer import Transfers, current_view
+from vkaccel.plan.specs import Array, Shape, TensorSpec
 from vkaccel.runtime.resource import Resource
-
-if TYPE_CHECKING:
-    from vkaccel.runtime.device import Device
 
 _DLPACK_CPU = 1
 
@@ -23,7 +19,8 @@ _DLPACK_CPU = 1
 class Tensor(Resource[Buffer]):
     """Made by `Device.tensor` and `Device.empty`. Reading or writing one first waits for the jobs that use it."""
 
-    def __init__(self, device: "Device", spec: TensorSpec, memory: str, buffer: Buffer) -> None:
+    def __init__(self, device: Any, spec: TensorSpec, memory: str, buffer: Buffer) -> None:
+        """`device` is its Device, which is left untyped because that module makes Tensors."""
         super().__init__(buffer)
         self.device, self.shape, self.dtype, self.memory = device, spec.shape, spec.dtype, memory
         self._spec = spec
@@ -31,7 +28,8 @@ class Tensor(Resource[Buffer]):
     def numpy(self) -> Array:
         """A copy that the caller owns."""
         buffer = self._open_state()
-        return self.device._open_state().transfers.download(buffer, self._spec)
+        transfers: Transfers = self.device._open_state().transfers
+        return transfers.download(buffer, self._spec)
 
     def write(self, array: Any, at: Any = None) -> None:
         """Replaces all values, or does what NumPy's `tensor[at] = array` would."""

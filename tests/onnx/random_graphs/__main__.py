@@ -21,16 +21,14 @@ def arguments():
     parser.add_argument("--jobs", type=int, help="how many processes; by default, one for each core")
     parser.add_argument("--shapes", type=int, default=5, help="how many runs of each Program")
     parser.add_argument("--threads", type=int, default=1, help="how many threads share the runs of a Program")
-    parser.add_argument("--computed-sizes", action="store_true", help="add Slice, Range and TopK by a mask's sum")
-    parser.add_argument("--control-flow", action="store_true", help="add If, Loop and Scan that depend on data")
     parser.add_argument("--verbose", action="store_true", help="print each failing model, and all its failing runs")
     return parser.parse_args()
 
 
-def report(seed, failures, features, verbose):
+def report(seed, failures, verbose):
     print(f"FAILED seed {seed}: {failures[0][1]}", flush=True)
     if verbose:
-        draft = random_graph(seed, features)
+        draft = random_graph(seed)
         print(onnx.printer.to_text(draft.model(draft.outputs)))
         for shapes, problem in failures:
             print(f"{shapes}\n    {problem}", flush=True)
@@ -40,14 +38,13 @@ def main():
     given = arguments()
     os.environ.setdefault("VKACCEL_VALIDATE", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    features = [name for name in ("computed_sizes", "control_flow") if getattr(given, name)]
     seeds, total = range(given.first, given.first + given.count), Counter()
-    check = partial(outcome, shapes=given.shapes, threads=given.threads, features=features)
+    check = partial(outcome, shapes=given.shapes, threads=given.threads)
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
         for seed, (counts, failures) in zip(seeds, pool.map(check, seeds), strict=True):
             total.update(counts, failed=int(bool(failures)))
             if failures:
-                report(seed, failures, features, given.verbose)
+                report(seed, failures, given.verbose)
     print(
         f"{len(seeds):,} graphs, {total['failed']:,} failed. {total['compared']:,} runs compared, "
         f"{total['empty']:,} of them with only empty outputs; ONNX Runtime refused {total['refused']:,} more."

@@ -13,6 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 import vkaccel
 from tests.onnx.random_graphs.generate import random_graph, random_inputs, random_sizes, shape_at
+from tests.onnx.validation import check_every_import
 from vkaccel.native.instance import validation_messages
 
 # Each is a share of the largest rounded value that an output is or comes from, since sums can cancel.
@@ -26,8 +27,8 @@ class Outcome(NamedTuple):
 
 
 class Oracle:
-    def __init__(self, seed, features):
-        self.draft = random_graph(seed, features, widened=True)
+    def __init__(self, seed):
+        self.draft = random_graph(seed, widened=True)
         self.watched = list(dict.fromkeys([*self.draft.outputs, *self.draft.values]))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -66,8 +67,8 @@ def described(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def compare(seed, shapes=5, threads=1, features=(), device=None):
-    draft, oracle = random_graph(seed, features), Oracle(seed, features)
+def compare(seed, shapes=5, threads=1, device=None):
+    draft, oracle = random_graph(seed), Oracle(seed)
     random = np.random.default_rng([seed, shapes])
     runs = []
     for sizes in random_sizes(draft, random, shapes):
@@ -92,6 +93,7 @@ def compare(seed, shapes=5, threads=1, features=(), device=None):
 
 def outcome(seed, **options):
     """Compares one graph, with any error and any message from the validation layer among its failures."""
+    check_every_import()
     validation_messages.clear()
     try:
         counts, failures = compare(seed, **options)

@@ -35,20 +35,20 @@ def recurrence(draft, state, addend):
     return nodes, following, stacked
 
 
-@step(weight=3, feature="computed_sizes")
+@step(weight=3)
 def slice_by_count(draft, x):
     axis = draft.axis(x)
     count, size = mask_sum(draft, x.shape[axis])
     return [x.moved(draft.op("Slice", x, [0], draft.op("Unsqueeze", count, [0]), [axis]), x.resized(axis, size))]
 
 
-@step(weight=2, feature="computed_sizes")
+@step(weight=2)
 def range_by_count(draft, x):
     count, size = mask_sum(draft, x.shape[draft.axis(x)])
     return [Value(draft.op("Range", 0, count, 1), (size,), np.int64, True)]
 
 
-@step("fi", exact=True, weight=2, feature="computed_sizes")
+@step("fi", exact=True, weight=2)
 def top_k_by_count(draft, x):
     axis = draft.axis(x)
     count, size = mask_sum(draft, x.shape[axis])
@@ -56,7 +56,7 @@ def top_k_by_count(draft, x):
     return [Value(indices, x.resized(axis, size), np.int64, True), x.moved(values, x.resized(axis, size))]
 
 
-@step("f", weight=3, feature="control_flow")
+@step("f", weight=3)
 def branch(draft, x):
     """The branches may differ in shape."""
     count, size = mask_sum(draft, draft.size())
@@ -71,7 +71,7 @@ def branch(draft, x):
     return [x.computed(y, x.resized(0, f"{tiled.shape[0]} if {size} > 3 else {x.shape[0]}"))]
 
 
-@step("f", (0, 1, 2, 3), weight=3, feature="control_flow")
+@step("f", (0, 1, 2, 3), weight=3)
 def loop(draft, x):
     """It ends at its trip count, or by its condition."""
     count, turns = mask_sum(draft, draft.size())
@@ -94,7 +94,7 @@ def loop(draft, x):
     return [x.computed(last), x.computed(every, [turns, *x.shape])]
 
 
-@step("f", weight=2, feature="control_flow")
+@step("f", weight=2)
 def scan(draft, x):
     draft.require_elements(*x.shape)
     draft.require(f"{x.shape[0]} <= 33")

@@ -45,12 +45,12 @@ class Value(NamedTuple):
         return (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
 
 
-def step(kinds="fib", ranks=(1, 2, 3, 4), exact=False, image=False, weight=1, feature=None):
+def step(kinds="fib", ranks=(1, 2, 3, 4), exact=False, image=False, weight=1):
     """Registers a function that extends a draft from one value. An image has a fixed number of channels."""
 
     def register(function):
         function.kinds, function.ranks, function.exact = kinds, ranks, exact
-        function.image, function.feature = image, feature
+        function.image = image
         STEPS.extend([function] * weight)
         return function
 

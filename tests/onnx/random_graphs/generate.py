@@ -10,14 +10,13 @@ LARGE_SIZES = [100, 127, 128, 129, 255, 256, 257, 1023, 1024, 1025]
 USUAL_SIZES = dict.fromkeys([*SYMBOLS, ONES], 6)  # Every graph is valid at these.
 
 
-def random_graph(seed, features=(), widened=False):
+def random_graph(seed, widened=False):
     """A third of the seeds give FP16. `widened` gives the same graph and values, with FP32 in place of FP16."""
     precision = np.float16 if seed % 3 == 2 else np.float32
     draft = Draft(seed, precision, np.float32 if widened else precision)
-    steps = [step for step in STEPS if step.feature in (None, *features)]
     wanted = draft.random.integers(2, 6)
     while len(draft.values) < wanted:
-        step = steps[draft.random.integers(len(steps))]
+        step = STEPS[draft.random.integers(len(STEPS))]
         x = operand(draft, step)
         draft.choices = []
         results = attempt(draft, step, x)

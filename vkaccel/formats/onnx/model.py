@@ -1,30 +1,39 @@
-"""An ONNX model, which gives a Graph for each set of input shapes."""
+"""An ONNX model, which gives a Graph for a range of input shapes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
-from vkaccel.formats.onnx.precision import always_rounded, rounded
+from vkaccel.errors import InputError, InvalidGraphError, TypeMismatchError, UnsupportedError
+from vkaccel.files import ModelFiles, spooled
+from vkaccel.formats.onnx.context import Import, NeedsValues, current_import
+from vkaccel.formats.onnx.precision import always_rounded, declared_type, rounded
 from vkaccel.formats.onnx.protos import Body, Parser, dtype_of, opsets_of, text
 from vkaccel.formats.onnx.translation import Translation, lookup
-from vkaccel.formats.onnx.values import Value, current_draft
+from vkaccel.formats.onnx.trial import MADE_UP_SIZE, try_out
+from vkaccel.formats.onnx.values import MAX_ELEMENTS, Value
+from vkaccel.formats.onnx.wire import without_large_tensors
 from vkaccel.graph.arrays import conformed
-from vkaccel.graph.draft import Draft
-from vkaccel.graph.dtypes import STORABLE, Array, Shape
-from vkaccel.graph.ir import ANY_AXES, Graph, TensorSpec
-from vkaccel.passes.folding import Evaluator, fold_constants
-from vkaccel.passes.simplify import drop_dead_operators
+from vkaccel.graph.dtypes import STORABLE
+from vkaccel.graph.ir import ANY_AXES, Graph
+from vkaccel.graph.pruning import drop_dead_operators
+from vkaccel.plan.evaluation import Contents
+from vkaccel.plan.sizes import is_static, prefer_at_most
+from vkaccel.plan.specs import Array, Shape, TensorSpec
+from vkaccel.plan.symbolic import Dimension, NeedsExactSizes, Trace
+
+Scope: TypeAlias = dict[str, Value | None]
 
 # A later opset may change what an operator means.
 NEWEST_OPSET = 29
-# An input with more elements is data, and is never read for a shape.
-_MOST_SETTINGS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +50,48 @@ class OnnxModel:
     values: Mapping[str, Value | None] | None = None
 
     def frozen(self, constants: Mapping[str, Any]) -> "OnnxModel":
-        specs, arrays = {spec.name: spec for spec in (*self.inputs, *self.defaults)}, dict(self.body.initializers)
+        specs, given = {spec.name: spec for spec in (*self.inputs, *self.defaults)}, []
         for name, value in constants.items():
             if name not in specs:
                 raise InputError(f"constant {name!r} is not an input of the graph, whose inputs are {list(specs)}")
-            arrays[name] = conformed(value, specs[name].shape, specs[name].dtype, f"constant {name!r}").copy()
+            given.append(conformed(value, specs[name].shape, specs[name].dtype, f"constant {name!r}"))
+        copies = dict(zip(constants, spooled(given, sum(array.nbytes for array in given)), strict=True))
         inputs = tuple(spec for spec in self.inputs if spec.name not in constants)
-        return replace(self, inputs=inputs, body=replace(self.body, initializers=arrays))
+        return replace(self, inputs=inputs, body=replace(self.body, initializers={**self.body.initializers, **copies}))
 
-    def with_constants_folded(self, evaluate: Evaluator) -> "OnnxModel":
-        """Translates and folds, once for all shapes, the nodes that depend on no input."""
+    def weights(self) -> dict[str, Array]:
+        """The initializers that something reads."""
+        read = {*(name for node in self.body.nodes for name in node.reads), *self.body.outputs}
+        return {name: values for name, values in self.body.initializers.items() if name in read}
+
+    def static_graph(self) -> Graph | None:
+        """The model's one Graph, unless a size depends on the run."""
+        if any(isinstance(size, str) for spec in self.inputs for size in spec.shape):
+            return None
+        graph = self.graph(Trace(), [spec.shape for spec in self.inputs], {})
+        return graph if graph.outputs else None
+
+    def check(self) -> None:
+        """Raises an error that every run would meet."""
+        if any(spec.shape == tuple[object, ...](ANY_AXES) for spec in self.inputs):
+            return  # even a rank would be a guess
+        try:
+            self._try_out(Trace(learns=False))
+        except NeedsExactSizes:
+            self._try_out(Trace(exact=True))
+
+    def _try_out(self, trace: Trace) -> None:
+        shapes = [tuple(MADE_UP_SIZE if isinstance(x, str) else x for x in spec.shape) for spec in self.inputs]
+        with self._importing(trace, None) as (draft, scope):
+            self._declare_inputs(draft, scope, shapes)
+            doubtful = {spec.name for spec in self.inputs if trace.exact}
+            skipped = try_out(replace(self.translation), self.body.nodes, scope, self._rounded, doubtful)
+            for spec in self.outputs:
+                if spec.name not in skipped:
+                    _output(scope, spec)
+
+    def with_fixed_part(self, fold: Callable[[Graph], Graph]) -> "OnnxModel":
+        """With the nodes that depend on no input translated, and put through `fold`."""
         varying, fixed, rest = {spec.name for spec in self.inputs}, [], []
         for node in self.body.nodes:
             if varying.isdisjoint(node.reads):
@@ -59,62 +100,112 @@ class OnnxModel:
                 rest.append(node)
                 varying.update(node.outputs)
         read = {*(name for node in rest for name in node.reads), *self.body.outputs}
-        with self._drafting() as (draft, scope):
-            replace(self.translation).run(fixed, scope, always_rounded(self.body.nodes, self.body.outputs))
-        values = {name: value for name, value in scope.items() if name in read}
+        try:
+            with self._importing(Trace(), {}) as (draft, scope):
+                replace(self.translation).run(fixed, scope, self._rounded)
+        except NeedsValues:  # only a run can say what shapes they have
+            return self
+        values = {name: value and replace(value, recipe=None) for name, value in scope.items() if name in read}
         kept = [value.stored for value in values.values() if value and value.stored]
-        start = drop_dead_operators(fold_constants(drop_dead_operators(draft.graph((), kept)), evaluate))
+        start = fold(draft.graph((), kept))
         used = {*(spec.name for spec in kept), *(name for operator in start.operators for name in operator.reads)}
         start = replace(start, constants={name: array for name, array in start.constants.items() if name in used})
         return replace(self, body=Body((), tuple(rest), self.body.outputs), start=start, values=values)
 
-    def graph(self, shapes: Sequence[Shape], known: Mapping[str, Array]) -> Graph:
-        """For inputs of these shapes. Raises NeedsValues if it must know the values of more inputs."""
-        with self._drafting() as (draft, scope):
-            inputs = [draft.declare(shape, x.dtype, x.name) for x, shape in zip(self.inputs, shapes, strict=True)]
-            for spec in inputs:
-                origins = frozenset([spec]) if spec.size <= _MOST_SETTINGS else None
-                scope[spec.name] = Value.of(known[spec.name]) if spec.name in known else Value.held_in(spec, origins)
-            replace(self.translation).run(self.body.nodes, scope, always_rounded(self.body.nodes, self.body.outputs))
-            outputs = []
-            for name, _, dtype in self.outputs:
-                if (value := lookup(scope, name)) is None or (value := rounded(value)).dtype != dtype:
-                    raise InvalidGraphError(f"output {name!r} is declared {dtype}, but is {value and value.dtype}")
-                passed_on = any(spec.name == name for spec in inputs)
-                outputs.append(
-                    draft.tensors[name] if passed_on else draft.apply("IDENTITY", value.spec(), names=[name])
-                )
+    def graph(self, trace: Trace, shapes: Sequence[Shape], contents: Contents | None) -> Graph:
+        """For inputs of these shapes, and any others that the trace's guards admit.
+
+        If a size depends on values that `contents` lacks, the Graph ends by reading them, and has no outputs.
+        """
+        self.translation.parser.files.check_unchanged()
+        with self._importing(trace, contents) as (draft, scope):
+            inputs, outputs = self._declare_inputs(draft, scope, shapes), []
+            with suppress(NeedsValues):
+                replace(self.translation).run(self.body.nodes, scope, self._rounded)
+                for spec in self.outputs:
+                    value = rounded(_output(scope, spec))
+                    if spec.name not in draft.inputs:
+                        draft.add_all("IDENTITY", [value.spec()], [draft.declare(value.shape, value.dtype, spec.name)])
+                    outputs.append(draft.tensors[spec.name])
         return drop_dead_operators(draft.graph(inputs, outputs))
 
+    @cached_property
+    def _rounded(self) -> set[str]:
+        return always_rounded(self.body.nodes, self.body.outputs)
+
+    def _declare_inputs(self, draft: Import, scope: Scope, shapes: Sequence[Shape]) -> list[TensorSpec]:
+        inputs = []
+        for spec, shape in zip(self.inputs, _symbolic_shapes(draft.trace, self.inputs, shapes), strict=True):
+            inputs.append(draft.declare(shape, spec.dtype, spec.name))
+            scope[spec.name] = Value.held_in(inputs[-1])
+            draft.inputs.add(spec.name)
+        return inputs
+
     @contextmanager
-    def _drafting(self) -> Iterator[tuple[Draft, dict[str, Value | None]]]:
-        draft = Draft(self.start)
-        draft.operators += self.start.operators if self.start else ()
+    def _importing(self, trace: Trace, contents: Contents | None) -> Iterator[tuple[Import, Scope]]:
+        draft = Import(self.start, trace, contents)
         draft.tensors |= {spec.name: spec for spec in (*self.inputs, *self.outputs)}  # which keeps their names free
-        token = current_draft.set(draft)
+        initializers = {name: Value.of(x, name=name) for name, x in self.body.initializers.items()}
+        token = current_import.set(draft)
         try:
-            yield draft, {**{name: Value.of(x) for name, x in self.body.initializers.items()}, **(self.values or {})}
+            yield draft, {**initializers, **(self.values or {})}
         finally:
-            current_draft.reset(token)
+            current_import.reset(token)
 
 
-def read_onnx(data: bytes, path: Path | None) -> OnnxModel:
+def _output(scope: Scope, spec: TensorSpec) -> Value:
+    if (value := lookup(scope, spec.name)) is None or declared_type(value) != spec.dtype:
+        raise TypeMismatchError(
+            f"output {spec.name!r} is declared {spec.dtype}, but is {value and declared_type(value)}"
+        )
+    return value
+
+
+def _symbolic_shapes(trace: Trace, specs: Sequence[TensorSpec], shapes: Sequence[Shape]) -> list[Shape]:
+    """Dimensions of one name share a Symbolic while they are equal. Files do not always mean them to be."""
+    names = [
+        [f"{spec.name}_{axis}" for axis in range(len(shape))]
+        if spec.shape == tuple[object, ...](ANY_AXES)
+        else spec.shape
+        for spec, shape in zip(specs, shapes, strict=True)
+    ]
+    varying = [
+        [size for name, size in zip(*pair, strict=True) if isinstance(name, str)]
+        for pair in zip(names, shapes, strict=True)
+    ]
+    # One token or one image has better kernels and fewer copies, so its plan takes the sizes of 1 as fixed.
+    is_single = any(set(sizes) == {1} for sizes in varying)
+    symbols, found = dict[object, int](), []
+    for number, (own_names, shape) in enumerate(zip(names, shapes, strict=True)):
+        seen, symbolic = Counter[object](), []
+        for axis, (name, size) in enumerate(zip(own_names, shape, strict=True)):
+            seen[name] += 1  # exporters write "?" for every dimension
+            if isinstance(name, str) and size > is_single and (key := (name, seen[name], size)) not in symbols:
+                symbols[key] = trace.given(Dimension(number, axis), size, (1, MAX_ELEMENTS))
+            symbolic.append(symbols.get((name, seen[name], size), size))
+        if not is_single and not is_static(*symbolic):
+            prefer_at_most(2, math.prod(size for size in symbolic if not is_static(size)))
+        found.append(tuple(symbolic))
+    return found
+
+
+def read_onnx(files: ModelFiles, path: Path | None) -> OnnxModel:
     try:
-        return _model(onnx.ModelProto.FromString(data), path)
-    except (DecodeError, ValueError) as error:
+        return _model(onnx.ModelProto.FromString(without_large_tensors(files.main)), files, path)
+    except (DecodeError, ValueError, IndexError) as error:
         raise InvalidGraphError(
-            f"the ONNX file is cut short or damaged ({len(data):,} bytes); export or download it again"
+            f"the ONNX file is cut short or damaged ({len(files.main):,} bytes); export or download it again"
         ) from error
 
 
-def _model(proto: onnx.ModelProto, path: Path | None) -> OnnxModel:
+def _model(proto: onnx.ModelProto, files: ModelFiles, path: Path | None) -> OnnxModel:
     opsets = opsets_of(proto.opset_import)
     if not proto.graph.output or not opsets:
         raise InvalidGraphError("the ONNX file has no outputs or no opset; export or download it again")
     if (opset := opsets.get("", 0)) > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
         behind = "vkaccel" if opset > NEWEST_OPSET else "the onnx package"
         raise UnsupportedError(f"the model has opset {opset}; upgrade {behind}, or export it with an earlier opset")
-    parser = Parser(opsets, path)
+    parser = Parser(opsets, files, path)
     functions = {(f.domain, f.name): onnx.FunctionProto.FromString(f.SerializeToString()) for f in proto.functions}
     if len(functions) < len(proto.functions):
         raise UnsupportedError("the model has overloaded functions; write them out with onnx.inliner")

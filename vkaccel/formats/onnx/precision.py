@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from vkaccel.formats.onnx.protos import Node
 from vkaccel.formats.onnx.values import Value
-from vkaccel.graph.dtypes import BF16, FP16, FP32, DType
+from vkaccel.graph.dtypes import BF16, FP16, FP32
+from vkaccel.plan.specs import DType
 
 # These take their operands in the declared type.
 _ROUNDING = {

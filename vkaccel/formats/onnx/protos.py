@@ -14,8 +14,9 @@ import onnx
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
 from vkaccel.errors import InputError, InvalidGraphError, UnsupportedError
-from vkaccel.files import file_stamp
-from vkaccel.graph.dtypes import Array, DType
+from vkaccel.files import ModelFiles
+from vkaccel.formats.onnx.wire import LENGTH_KEY, OFFSET_KEY
+from vkaccel.plan.specs import Array, DType
 
 Schema: TypeAlias = Any  # an OpSchema, whose type stubs lack its functions
 
@@ -105,9 +106,9 @@ def _domain(name: str) -> str:
 @dataclass(frozen=True)
 class Parser:
     opsets: Mapping[str, int]
+    files: ModelFiles
     path: Path | None = None  # of the model's file
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # within a function: its attributes
-    stamps: dict[Path, object] = field(default_factory=dict)  # of the files of external data that it has read
 
     def graph(self, proto: onnx.GraphProto) -> Body:
         if proto.sparse_initializer:
@@ -123,7 +124,7 @@ class Parser:
         if call.schema is not None:
             arguments |= {name: own.default_value for name, own in call.schema.attributes.items()}
         arguments |= {attribute.name: attribute for attribute in call.protos}
-        inner = Parser({**call.opsets, **opsets_of(proto.opset_import)}, self.path, arguments)
+        inner = Parser({**call.opsets, **opsets_of(proto.opset_import)}, self.files, self.path, arguments)
         inputs, outputs = tuple(map(text, proto.input)), tuple(map(text, proto.output))
         # An output that the call leaves out may have no node to give it.
         wanted = tuple(own if name else "" for own, name in zip(outputs, call.outputs, strict=False))
@@ -188,16 +189,21 @@ class Parser:
         dtype, shape = dtype_of(proto.data_type), list(proto.dims)
         if min(shape, default=0) < 0:
             raise InvalidGraphError(f"tensor {proto.name!r} has shape {shape}")
-        if proto.data_location == TensorProto.EXTERNAL:
-            raw = self._external(proto, math.prod(shape) * dtype.itemsize)
-            proto = TensorProto(name=proto.name, dims=shape, data_type=proto.data_type, raw_data=raw)
         try:
-            return numpy_helper.to_array(proto)
+            if (raw := self._stored_apart(proto, math.prod(shape) * dtype.itemsize)) is None:
+                return numpy_helper.to_array(proto)
+            if dtype.itemsize > 1 or dtype.kind in "biu" or dtype.name.startswith("float8"):  # not packed in bytes
+                return np.frombuffer(raw, dtype).reshape(shape)
+            return numpy_helper.to_array(TensorProto(dims=shape, data_type=proto.data_type, raw_data=bytes(raw)))
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             raise InvalidGraphError(f"tensor {proto.name!r} does not hold values for {dtype} {shape}") from error
 
-    def _external(self, proto: TensorProto, most_bytes: int) -> bytes:
+    def _stored_apart(self, proto: TensorProto, most_bytes: int) -> memoryview | None:
+        """The bytes of a tensor that is large or external. They are not read yet."""
         entries = {entry.key: entry.value for entry in proto.external_data}
+        if proto.data_location != TensorProto.EXTERNAL:
+            is_large = entries.keys() >= {OFFSET_KEY, LENGTH_KEY}
+            return self.files.main[int(entries[OFFSET_KEY]) :][: int(entries[LENGTH_KEY])] if is_large else None
         location, offset = text(entries.get("location", "")), int(entries.get("offset", 0))
         if self.path is None:
             raise InputError(f"the model keeps its weights in {location!r}, so load it by its path, not as bytes")
@@ -209,16 +215,13 @@ class Parser:
         if not file.is_file():
             raise InputError(f"the model keeps its weights in {location!r}, which is not beside it; fetch that too")
         try:
-            self.stamps[file] = file_stamp(file)
-            room = file.stat().st_size - offset
-            length = int(entries.get("length", min(most_bytes, room)))
-            if offset < 0 or not 0 <= length <= room:
-                raise InvalidGraphError(f"{location!r} is too short for tensor {proto.name!r}; download it again")
-            with file.open("rb") as stream:
-                stream.seek(offset)
-                return stream.read(min(length, most_bytes))
+            data = self.files.read(file)
         except OSError as error:
             raise InputError(f"cannot read {location!r}: {error.strerror}") from error
+        length = int(entries.get("length", min(most_bytes, len(data) - offset)))
+        if offset < 0 or not 0 <= length <= len(data) - offset:
+            raise InvalidGraphError(f"{location!r} is too short for tensor {proto.name!r}; download it again")
+        return data[offset : offset + min(length, most_bytes)]
 
 
 @cache

@@ -9,7 +9,8 @@ from functools import cache
 import onnx
 from onnx import defs, helper
 
-from vkaccel.errors import Error, InvalidGraphError, UnsupportedError
+from vkaccel.errors import Error, InvalidGraphError, TypeMismatchError, UnsupportedError
+from vkaccel.formats.onnx.context import current_import
 from vkaccel.formats.onnx.operators import TRANSLATORS
 from vkaccel.formats.onnx.operators.registry import Call, Translator
 from vkaccel.formats.onnx.precision import declared_type, labelled, operands_for, rounded, widened
@@ -24,8 +25,9 @@ from vkaccel.formats.onnx.protos import (
     dtype_of,
     schema_of,
 )
-from vkaccel.formats.onnx.values import Value, current_draft
-from vkaccel.graph.dtypes import DType
+from vkaccel.formats.onnx.values import Value
+from vkaccel.plan.sizes import is_static
+from vkaccel.plan.specs import DType
 
 # Before this, operators broadcast in another way.
 OLDEST_OPSET = 7
@@ -61,7 +63,7 @@ class Translation:
         self, nodes: Iterable[Node], scope: MutableMapping[str, Value | None], to_round: Container[str] = ()
     ) -> None:
         """Adds the nodes' results to the scope. Those in `to_round` get their declared type at once."""
-        draft = current_draft.get()
+        draft = current_import.get()
         for node in nodes:
             self._spend(1)
             if not self.depth:
@@ -85,7 +87,7 @@ class Translation:
         if self.depth >= MAX_NESTING:
             raise UnsupportedError(f"subgraphs and functions are nested over {MAX_NESTING} deep")
         own: dict[str, Value | None] = dict.fromkeys(body.inputs)
-        own |= {name: Value.of(array) for name, array in body.initializers.items()}
+        own |= {name: Value.of(array, name=name) for name, array in body.initializers.items()}
         own |= zip(body.inputs, inputs, strict=False)
         scope = ChainMap(own, {name: outer[name] for name in body.captures if name in outer})
         self._spend(_NODES_A_CALL)
@@ -160,8 +162,11 @@ def _latest(versions: Sequence[int], opset: int) -> int:
 
 def _types(inputs: Sequence[Value | None], count: int) -> Iterator[bytes]:
     for x in [*inputs, *[None] * count][:count]:
-        known = x and helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        yield (known or onnx.TypeProto()).SerializeToString()
+        declared = onnx.TypeProto()
+        if x is not None:
+            shape = [size if is_static(size) else None for size in x.shape]
+            declared = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+        yield declared.SerializeToString()
 
 
 @cache
@@ -200,4 +205,4 @@ def _check_types(schema: Schema, inputs: Sequence[Value | None]) -> None:
         dtype = declared_type(x)
         if dtype not in allowed or (variable and bound.setdefault(variable, dtype) != dtype):
             wanted = bound[variable] if dtype in allowed else ", ".join(sorted(map(str, allowed)))
-            raise InvalidGraphError(f"{name} is {dtype}, but must be {wanted}")
+            raise TypeMismatchError(f"{name} is {dtype}, but must be {wanted}")

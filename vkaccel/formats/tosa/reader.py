@@ -20,14 +20,15 @@ from vkaccel.formats.tosa.schema import (
     VersionField,
 )
 from vkaccel.formats.tosa.table import DAMAGE, Allowance, Table
-from vkaccel.graph.dtypes import INT48, Array
-from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
+from vkaccel.graph.dtypes import INT48
+from vkaccel.graph.ir import Graph, Operator, unused_name
 from vkaccel.graph.rules import RULES
 from vkaccel.graph.signatures import ATTRIBUTE_KINDS, CHOICES
 from vkaccel.graph.validate import check_nesting, check_operator_count, check_tensor
+from vkaccel.plan.specs import Array, TensorSpec
 
 
-def read_tosa(data: bytes) -> Graph:
+def read_tosa(data: memoryview) -> Graph:
     try:
         file = _File(data)
         return _Block(file, file.main, ChainMap(), 0).graph()
@@ -54,7 +55,7 @@ class _Declared(NamedTuple):
 
 
 class _File:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: memoryview) -> None:
         self._data, self._allowance, self.operators = data, Allowance(data), 0
         root = Table(data, self._allowance)
         version = root.table(GraphField.version)

@@ -8,7 +8,7 @@ import numpy as np
 from flatbuffers.number_types import UOffsetTFlags
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.graph.dtypes import Array
+from vkaccel.plan.specs import Array
 
 # The runtime reports a number that is out of range as a TypeError.
 DAMAGE = (struct.error, ValueError, TypeError)
@@ -19,7 +19,7 @@ _MOST_GROWTH, _TABLE_BYTES = 16, 32
 
 
 class Allowance:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: memoryview) -> None:
         self._left = _MOST_GROWTH * len(data) + 2**20
 
     def spend(self, nbytes: int) -> None:
@@ -31,7 +31,7 @@ class Allowance:
 class Table:
     """Whatever lies outside the file raises one of DAMAGE."""
 
-    def __init__(self, data: bytes, allowance: Allowance, pointer_at: int = 0) -> None:
+    def __init__(self, data: memoryview, allowance: Allowance, pointer_at: int = 0) -> None:
         self._data, self._allowance = data, allowance
         allowance.spend(_TABLE_BYTES)
         self._table = flatbuffers.table.Table(data, 0)
@@ -79,7 +79,7 @@ class Table:
 
     def _string_at(self, pointer_at: int | None) -> str:
         start, length = self._vector_at(pointer_at, 1)
-        return self._data[start : start + length].decode()
+        return str(self._data[start : start + length], "utf-8")
 
     def _pointers(self, slot: int) -> range:
         start, count = self._vector_at(self._field(slot), 4)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from vkaccel.graph.dtypes import BOOL, INT4, INT48, Array, DType, Shape
+from vkaccel.graph.dtypes import BOOL, INT4, INT48
+from vkaccel.plan.specs import Array, DType, Shape
 
 
 def encoded_size(shape: Shape, dtype: DType) -> int:

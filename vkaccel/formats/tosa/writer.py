@@ -17,10 +17,10 @@ from vkaccel.formats.tosa.schema import (
     TensorField,
     VersionField,
 )
-from vkaccel.graph.dtypes import Array
-from vkaccel.graph.ir import Graph, Operator, TensorSpec, unused_name
+from vkaccel.graph.ir import Graph, Operator, unused_name
 from vkaccel.graph.signatures import ATTRIBUTE_KINDS, CHOICES
 from vkaccel.graph.validate import shape_operands
+from vkaccel.plan.specs import Array, TensorSpec
 
 # A flatbuffer holds 2 GiB at most. Past this many bytes, values go after it, where the schema can point to them.
 MAX_INLINE_BYTES = 2**31 - 2**27

@@ -2,10 +2,13 @@
 
 import math
 
+from vkaccel.formats.onnx.arrays import concat
+from vkaccel.formats.onnx.context import current_import
 from vkaccel.formats.onnx.operators.registry import Call, translates
-from vkaccel.formats.onnx.values import Value, concat, current_draft
+from vkaccel.formats.onnx.values import Value
 from vkaccel.graph.attention_shapes import MAX_HEAD_SIZE
 from vkaccel.graph.dtypes import BOOL, REALS
+from vkaccel.plan.sizes import clipped
 
 
 @translates("Attention")
@@ -38,13 +41,13 @@ def attention(
         if is_causal and k.shape[2] != q.shape[2]:
             return None
         k, v, causal = concat([past_key, k], 2), concat([past_value, v], 2), causal and "bottom_right"
-    if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE or (mask and mask.dtype not in (BOOL, *REALS)):
+    if any(x.shape[3] > MAX_HEAD_SIZE for x in (q, v)) or (mask and mask.dtype not in (BOOL, *REALS)):
         return None
     if mask is not None and call.node.version >= 24:
-        missing = [(0, 0)] * (mask.rank - 1) + [(0, max(k.shape[2] - mask.shape[-1], 0))]
+        missing = [(0, 0)] * (mask.rank - 1) + [(0, clipped(k.shape[2] - mask.shape[-1], 0))]
         mask = mask.pad(missing, 0 if mask.dtype == BOOL else -math.inf)
     given = mask and mask.spec()
     masks = (None, given) if mask and mask.dtype == BOOL else (given, None)
     operands = (*(x.spec() for x in (q, k, v)), *masks)
-    out = Value.held_in(current_draft.get().apply("ATTENTION", *operands, causal=causal, scale=scale))
+    out = Value.held_in(current_import.get().apply("ATTENTION", *operands, causal=causal, scale=scale))
     return [out.moveaxis(1, 2).reshape(q.shape[0], q.shape[2], -1) if packed else out, k, v]

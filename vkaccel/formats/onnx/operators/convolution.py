@@ -1,6 +1,7 @@
 """Convolutions. The Graph's have their channels last."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,13 @@ from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.registry import Call, translates
 from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
 from vkaccel.formats.onnx.values import Value, emit, full
-from vkaccel.graph.dtypes import DType
+from vkaccel.plan.sizes import clipped
+from vkaccel.plan.specs import DType
+
+
+def _fixed_shape(weights: Value) -> Value:
+    """A plan serves weights of one shape."""
+    return replace(weights, shape=tuple(map(int, weights.shape)))
 
 
 def convolved(
@@ -20,6 +27,7 @@ def convolved(
     dtype: DType,
     zero_points: Sequence[int] = (0, 0),
 ) -> Value:
+    weights = _fixed_shape(weights)
     features, taken = weights.shape[:2]
     if len(geometry) > 3:
         raise UnsupportedError("it slides along more than three axes")
@@ -77,14 +85,14 @@ def conv_transpose(
     strides: Sequence[int] = (),
     call: Call,
 ) -> Value:
-    dtype = call.sum_type(x.dtype)
+    dtype, weights = call.sum_type(x.dtype), _fixed_shape(weights)
     geometry, sizes = windows(x, weights.shape[2:], auto_pad, dilations, pads, strides), []
     for axis, (window, extra) in enumerate(zip(geometry, output_padding or [0] * len(geometry), strict=True)):
         whole, before = (window.size - 1) * window.stride + window.span + extra, window.before
         size = whole - window.before - window.after
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[axis - len(geometry)] if output_shape else window.size * window.stride
-            total = max(whole - size, 0)
+            total = clipped(whole - size, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         geometry[axis] = window._replace(before=before)
         sizes.append(size)
@@ -94,7 +102,7 @@ def conv_transpose(
     )
 
     if len(geometry) <= 2 and group == 1 and x.size and weights.size and all(w.dilation == 1 for w in geometry):
-        if x.shape[1] != taken or (bias and bias.shape != (each,)) or min(sizes) < 0:
+        if x.shape[1] != taken or (bias and bias.shape != (each,)) or any(size < 0 for size in sizes):
             raise ValueError(f"weights of {list(weights.shape)}, the bias or the pads do not suit {list(x.shape)}")
         (image, geometry), shape = as_image(x, geometry), (x.shape[0], *[1, *sizes][-2:], each)
         operands = [image, as_image(kernel, geometry)[0], bias or full([1], 0, x.dtype)]
@@ -109,7 +117,7 @@ def conv_transpose(
         apart = x.reshape(*x.shape[: axis + 1], 1, *x.shape[axis + 1 :])
         apart = apart.pad([(0, (window.stride - 1) * (other == axis + 1)) for other in range(apart.rank)])
         x = apart.reshape(*x.shape[:axis], window.size * window.stride, *x.shape[axis + 1 :])
-        kernel, before = kernel.part(axis, range(window.taps)[::-1]), window.span - 1 - window.before
+        kernel, before = kernel.flipped(axis), window.span - 1 - window.before
         after = size + window.span - 1 - before - x.shape[axis]
         plain.append(Window(x.shape[axis], window.taps, 1, window.dilation, before, after))
     return convolved(x, kernel, bias, plain, group, dtype)

@@ -7,10 +7,12 @@ from functools import reduce
 import ml_dtypes
 
 from vkaccel.errors import UnsupportedError
+from vkaccel.formats.onnx.context import current_import
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, chosen, translates
 from vkaccel.formats.onnx.protos import dtype_of
-from vkaccel.formats.onnx.values import Value, current_draft, elementwise, full
-from vkaccel.graph.dtypes import FLOATS, FP32, INT4, INT32, INT64, DType
+from vkaccel.formats.onnx.values import Value, elementwise, full
+from vkaccel.graph.dtypes import FLOATS, FP32, INT4, INT32, INT64
+from vkaccel.plan.specs import DType
 
 
 def _unary(kind: str) -> Translator:
@@ -66,7 +68,7 @@ def _log1p(x: Value) -> Value:
 @translates("Log")
 def logarithm(x: Value) -> Value:
     """The total of a softmax is often 1 and very little more. Leaving out the 1 keeps the digits of its logarithm."""
-    draft, (total, order) = current_draft.get(), x.lying()
+    draft, (total, order) = current_import.get(), x.physical()
     chain, name = [], total.stored.name if total.stored else ""
     for kind, operand in (("REDUCE_SUM", 0), ("EXP", 0), ("SUB", 1), ("REDUCE_MAX", 0)):
         if name not in draft.producers or draft.producers[name].kind != kind:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vkaccel.errors import UnsupportedError
+from vkaccel.errors import TooLargeError, UnsupportedError
 from vkaccel.formats.onnx import host
+from vkaccel.formats.onnx.arrays import positions
 from vkaccel.formats.onnx.operators.registry import chosen, translates
-from vkaccel.formats.onnx.values import Value, emit, extremes, full, integer, positions, without
+from vkaccel.formats.onnx.settings import size_in
+from vkaccel.formats.onnx.values import Value, emit, extremes, full, without
 from vkaccel.graph.dtypes import BOOL, INT32, INT64, UINT64
+from vkaccel.plan.sizes import Span, hint, power_of_two_over, span, usually_at_most
 
 # A scatter that combines its updates compares each with each place that it could go to.
 _MOST_COMPARISONS = 2**27
@@ -18,8 +21,10 @@ _MOST_COMPARISONS = 2**27
 def _check_known(indices: Value, size: int) -> None:
     if indices.size and not size:
         raise ValueError("it has indices into an empty axis")
-    if indices.known is not None and (outside := indices.known[(indices.known < -size) | (indices.known >= size)]).size:
-        raise ValueError(f"index {outside[0]} is out of range; it must be from {-size} to {size - 1}")
+    if indices.known is not None and indices.size:
+        for index in (int(indices.known.min()), int(indices.known.max())):
+            if not -size <= index < size:
+                raise ValueError(f"index {index} is out of range; it must be from {-size} to {size - 1}")
 
 
 def take_rows(rows: Value, indices: Value) -> Value:
@@ -36,16 +41,24 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     axis = x.axis(axis)
     _check_known(indices, x.shape[axis])
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if indices.known is not None and indices.size:
-        listed = indices.known.reshape(-1) % x.shape[axis]
-        for step in (1, -1):
-            if (np.diff(listed) == step).all():
-                return x.part(axis, range(int(listed[0]), int(listed[-1]) + step, step)).reshape(*shape)
+    if (run := _as_span(indices, x.shape[axis])) is not None:
+        return x.part(axis, run).reshape(*shape)
     if x.order is not None and indices.rank == 1:
-        return take(x.lying()[0], indices, x.order[axis]).transpose(x.order)
+        return take(x.physical()[0], indices, x.order[axis]).transpose(x.order)
     outer = math.prod(x.shape[:axis])
     rows = x.reshape(outer, x.shape[axis], math.prod(x.shape[axis + 1 :]))
     return take_rows(rows, indices.reshape(1, indices.size).expand((outer, 1))).reshape(*shape)
+
+
+def _as_span(indices: Value, size: int) -> Span | None:
+    """Known indices that count up or down by ones only need a view."""
+    if indices.known is None or not indices.size:
+        return None
+    listed = indices.known.reshape(-1).astype(INT64)
+    if listed.min() < 0 <= listed.max():  # counting from both ends
+        return None
+    first = int(listed[0]) + (size if listed[0] < 0 else 0)
+    return next((Span(first, len(listed), step) for step in (1, -1) if (np.diff(listed) == step).all()), None)
 
 
 def _as_rows(x: Value, axis: int) -> Value:
@@ -60,7 +73,7 @@ def _from_rows(rows: Value, shape: Sequence[int], axis: int) -> Value:
 def take_along(x: Value, indices: Value, axis: int = 0) -> Value:
     axis = x.axis(axis)
     for other, size in zip(range(x.rank), indices.shape, strict=True):
-        x = x if other == axis else x.part(other, range(size))
+        x = x if other == axis else x.part(other, span(size))
     listed = _as_rows(indices, axis)
     return _from_rows(take_rows(_as_rows(x, axis), listed.reshape(*listed.shape[:2])), indices.shape, axis)
 
@@ -97,7 +110,7 @@ def _put(rows: Value, offsets: Value, updates: Value, reduction: str) -> Value:
     ways = {"add": ("SUM", 0), "mean": ("SUM", 0), "mul": ("PRODUCT", 1), "max": ("MAX", least), "min": ("MIN", most)}
     kind, neutral = chosen(ways, "reduction", reduction)
     if offsets.size * updates.size > _MOST_COMPARISONS or rows.dtype == BOOL:
-        raise UnsupportedError(f"it cannot combine {offsets.size:,} updates of {rows.dtype}; use fewer, or numbers")
+        raise TooLargeError(f"it cannot combine {offsets.size:,} updates of {rows.dtype}; use fewer, or numbers")
     # Updates for one place all get their total, so it does not matter which of them is stored last.
     alike = offsets.reshape(-1, 1, 1).equals(offsets.reshape(1, -1, 1))
     total = alike.where(updates, neutral).reduce(kind, [1], keep=False)
@@ -140,7 +153,7 @@ def tensor_scatter(
 
 @translates("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    count, places = integer(depth), indices.cast(INT64).reshape(*indices.shape, 1)
+    count, places = size_in(depth), indices.cast(INT64).reshape(*indices.shape, 1)
     hot = places.equals(positions(count)) | places.equals(positions(count) - count)
     return hot.where(values.at(0, 1), values.at(0, 0)).moveaxis(-1, axis)
 
@@ -153,7 +166,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
 
 @translates("TopK")
 def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    axis, count = x.axis(axis), integer(k)
+    axis, count = x.axis(axis), size_in(k)
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, but must be from 0 to {x.shape[axis]}")
     rows, shape = _as_rows(x, axis), (*x.shape[:axis], count, *x.shape[axis + 1 :])
@@ -167,9 +180,10 @@ def _best(x: Value, k: int, largest: bool) -> Value:
     def ranked(terms: Value, largest: bool) -> Value:
         return emit("TOPK", [terms], (rows, k), INT32, k=k, largest=largest)
 
-    (rows, length), width = x.shape, 1 << (x.shape[1] // max(k, 1)).bit_length() // 2
-    if width < 8 or x.size < 2**14 or not k or x.dtype == UINT64:
+    rows, length = x.shape
+    if not k or x.dtype == UINT64 or usually_at_most(x.size, 2**14 - 1) or usually_at_most(length // k, 31):
         return ranked(x, largest)
+    width = power_of_two_over(math.isqrt(hint(length // k) // 2) + 1)  # near the root, so the two sorts cost alike
     # NaN counts as the largest of all. Padding loses every tie, since it comes last.
     worst = extremes(x.dtype)[0] if largest else math.nan if x.is_float else extremes(x.dtype)[1]
     chunks = x.pad([(0, 0), (0, -length % width)], worst).reshape(rows, -1, width)

@@ -1,27 +1,32 @@
 """Operators that make constants, tell shapes, or only rearrange elements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
+from vkaccel.formats.onnx.arrays import concat, positions
+from vkaccel.formats.onnx.host import FP64
 from vkaccel.formats.onnx.operators.indexing import take
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, chosen, translates
 from vkaccel.formats.onnx.protos import dtype_of
-from vkaccel.formats.onnx.values import Value, check_table, concat, full, integer, integers, positions
-from vkaccel.graph.dtypes import BOOL, FP32, INT32, INT64, Array
+from vkaccel.formats.onnx.settings import integer, integers, size_in, sizes_in
+from vkaccel.formats.onnx.values import Value, full
+from vkaccel.graph.dtypes import BOOL, FP32, INT32, INT64
+from vkaccel.plan.sizes import Span, ceil_div, clipped, maximum, span
+from vkaccel.plan.specs import Array
 
 Integers: TypeAlias = Value | Sequence[int]
 
 TRANSLATORS |= {
     "Concat": lambda *parts, axis: concat(parts, axis),
-    "Expand": lambda x, shape: x.expand(integers(shape)),
+    "Expand": lambda x, shape: x.expand(sizes_in(shape)),
     "Identity": lambda x: x,
-    "Shape": lambda x, *, start=0, end=None: Value.of(x.shape[start:end], INT64),
-    "Size": lambda x: Value.of(x.size, INT64),
+    "Shape": lambda x, *, start=0, end=None: Value.of_sizes(x.shape[start:end]),
+    "Size": lambda x: Value.of_sizes(x.size),
     "Transpose": lambda x, *, perm=None: x.transpose(range(x.rank)[::-1] if perm is None else perm),
 }
 
@@ -44,14 +49,20 @@ def constant(
 
 @translates("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
-    return (Value.of(0, FP32) if value is None else Value.of(value.reshape(()))).expand(integers(shape))
+    return (Value.of(0, FP32) if value is None else Value.of(value.reshape(()))).expand(sizes_in(shape))
 
 
 @translates("Range")
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    first, end, step = (x.needed().item() for x in (start, limit, delta))
-    count = max(0, math.ceil((end - first) / step) if start.is_float else -((first - end) // step))
-    return Value.of((first + step * positions(count).needed()).astype(start.dtype))
+    first, end, step = (x.on_host().reshape() for x in (start, limit, delta))
+    if step.needed() == 0:
+        raise ValueError("delta is 0")
+    if start.is_float:
+        count = size_in(((end.cast(FP64) - first.cast(FP64)) / step.cast(FP64)).apply("CEIL"))
+    else:
+        count = -((size_in(first) - size_in(end)) // integer(step))
+    steps: Value = positions(clipped(count, 0), start.dtype) * step.needed().item()
+    return steps if first.number() == 0 else steps + first
 
 
 @translates("EyeLike")
@@ -78,7 +89,7 @@ def dropout(x: Value, ratio: Value | float = 0.5, training: Value | None = None,
 
 @translates("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    return x.reshape(*(size if size or allowzero else x.shape[axis] for axis, size in enumerate(integers(shape))))
+    return x.reshape(*(size if size or allowzero else x.shape[axis] for axis, size in enumerate(sizes_in(shape))))
 
 
 @translates("Flatten")
@@ -103,7 +114,8 @@ def unsqueeze(x: Value, axes: Integers) -> Value:
 
 @translates("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    if min(counts := integers(repeats), default=0) < 0:
+    counts = sizes_in(repeats)
+    if any(count < 0 for count in counts):
         raise ValueError(f"repeats is {counts}, but must not be negative")
     return x.tile(counts)
 
@@ -112,46 +124,73 @@ def tile(x: Value, repeats: Value) -> Value:
 def slice_(
     x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Value | None = None
 ) -> Value:
-    count = len(integers(starts))
-    settings = (range(count) if axes is None else axes, starts, ends, [1] * count if steps is None else steps)
-    for axis, start, end, step in zip(*map(integers, settings), strict=True):
-        size = x.shape[x.axis(axis)]
-        # Going backwards from before the first element, ONNX takes that element, and Python nothing.
-        x = x.part(axis, range(size)[max(start, -size) : end : step])
+    firsts = sizes_in(starts)
+    axes, strides = range(len(firsts)) if axes is None else axes, [1] * len(firsts) if steps is None else steps
+    for axis, start, end, step in zip(integers(axes), firsts, sizes_in(ends), integers(strides), strict=True):
+        x = x.part(axis, _slice_span(x.shape[x.axis(axis)], start, end, clipped(step, -(2**31), 2**31)))
     return x
+
+
+def _slice_span(size: int, start: int, end: int, step: int) -> Span:
+    if step == 0:
+        raise ValueError("a step is 0")
+    start, end = (index + size if index < 0 else index for index in (start, end))
+    if step > 0:
+        start = clipped(start, 0, size)
+        return span(start, clipped(end, start, size), step)
+    start = clipped(start, 0, size - 1) if size else -1
+    return Span(start, ceil_div(start - clipped(end, -1, start), -step), step)
 
 
 @translates("Split")
 def split(x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0, call: Call) -> list[Value]:
     size, count = x.shape[x.axis(axis)], len(call.node.outputs)
-    each = -(-size // count)
-    lengths = [min(each, max(size - each * i, 0)) for i in range(count)] if split is None else integers(split)
-    if sum(lengths) != size or len(lengths) != count or min(lengths) < 0 or num_outputs not in (0, count):
+    each = ceil_div(size, count)
+    lengths = [clipped(size - each * i, 0, each) for i in range(count)] if split is None else sizes_in(split)
+    if sum(lengths) != size or len(lengths) != count or any(n < 0 for n in lengths) or num_outputs not in (0, count):
         raise ValueError(f"it cannot cut {size} elements into {count} parts of {lengths}")
-    return [x.part(axis, range(end - length, end)) for length, end in zip(lengths, accumulate(lengths), strict=True)]
+    return [x.part(axis, span(end - length, end)) for length, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
 @translates("Pad")
 def pad(
     x: Value, pads: Integers, value: Value | float | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    counts, chosen_axes = integers(pads), range(x.rank) if axes is None else list(map(x.axis, integers(axes)))
-    by_axis = dict(
-        zip(chosen_axes, zip(counts[: len(counts) // 2], counts[len(counts) // 2 :], strict=True), strict=True)
-    )
+    counts, chosen_axes = sizes_in(pads), range(x.rank) if axes is None else list(map(x.axis, integers(axes)))
+    pairs = zip(counts[: len(counts) // 2], counts[len(counts) // 2 :], strict=True)
+    by_axis = dict(zip(chosen_axes, pairs, strict=True))
     widths = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
-    if chosen({"constant": False, "edge": True, "reflect": True, "wrap": True}, "mode", mode):
-        x = x.pad([(min(before, 0), min(after, 0)) for before, after in widths])
+    if source_of := chosen({"constant": None, "edge": _edge, "reflect": _reflected, "wrap": _wrapped}, "mode", mode):
+        x = x.pad([(0 if before >= 0 else before, 0 if after >= 0 else after) for before, after in widths])
         for axis, (before, after) in enumerate(widths):
-            check_table(x.shape[axis] + before + after)
-            places = np.pad(positions(x.shape[axis], INT32).needed(), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-            # A few slices copy faster than a gather of single elements.
-            runs = np.split(places, [max(before, 0), len(places) - max(after, 0)])
-            x = concat([take(x, Value.of(run), axis) for run in runs], axis)
+            if before > 0 or after > 0:
+                x = _with_borders(x, axis, clipped(before, 0), clipped(after, 0), source_of)
         return x
     if not isinstance(value, Value) or value.known is not None:
         return x.pad(widths, value.needed().item() if isinstance(value, Value) else value or 0)
     return full(x.shape, True, BOOL).pad(widths).where(x.pad(widths), value.reshape())
+
+
+def _with_borders(x: Value, axis: int, before: int, after: int, source_of: Callable[[Value, int], Value]) -> Value:
+    """Only the borders are gathered, since a slice copies faster."""
+    if not (size := x.shape[axis]):
+        raise ValueError(f"axis {axis} has no element to repeat")
+    left, right = positions(before, INT32) - before, positions(after, INT32) + size
+    return concat([take(x, source_of(left, size), axis), x, take(x, source_of(right, size), axis)], axis)
+
+
+def _edge(places: Value, size: int) -> Value:
+    return places.maximum(0).minimum(size - 1)
+
+
+def _wrapped(places: Value, size: int) -> Value:
+    rest = places - places / size * size
+    return (rest < 0).where(rest + size, rest)
+
+
+def _reflected(places: Value, size: int) -> Value:
+    last = size - 1
+    return last - abs(_wrapped(places, maximum(2 * last, 1)) - last)
 
 
 @translates("DepthToSpace")

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from vkaccel.errors import UnsupportedError
+from vkaccel.formats.onnx.arrays import positions
 from vkaccel.formats.onnx.operators.elementwise import logarithm, power
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, Translator, translates
 from vkaccel.formats.onnx.protos import dtype_of
-from vkaccel.formats.onnx.values import Value, positions
+from vkaccel.formats.onnx.values import Value
 from vkaccel.graph.dtypes import FP32
+from vkaccel.plan.sizes import Span
 
 
 def norm(x: Value, p: int, axes: Sequence[int]) -> Value:
@@ -125,10 +127,10 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 @translates("LRN")
 def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
-    channels = x.shape[1]
+    channels = int(x.shape[1])
     before, after = min((size - 1) // 2, channels), min(size // 2, channels)
     if before + after >= 1024:
         raise UnsupportedError(f"size is {size}, and can be 1,024 at most")
     squares = (x * x).pad([(before, after) if axis == 1 else (0, 0) for axis in range(x.rank)])
-    total = reduce(operator.add, (squares.part(1, range(i, i + channels)) for i in range(before + after + 1)))
+    total = reduce(operator.add, (squares.part(1, Span(i, channels)) for i in range(before + after + 1)))
     return x / power(total * (alpha / size) + bias, Value.of(beta, FP32))

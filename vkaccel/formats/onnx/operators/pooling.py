@@ -1,19 +1,20 @@
 """Pools."""
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
-
 from vkaccel.errors import UnsupportedError
+from vkaccel.formats.onnx.arrays import positions
 from vkaccel.formats.onnx.operators.indexing import take, take_along
 from vkaccel.formats.onnx.operators.normalization import norm
 from vkaccel.formats.onnx.operators.reductions import arg_max, mean
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Call, translates
 from vkaccel.formats.onnx.operators.windows import Window, as_image, from_image, sliding, windows
-from vkaccel.formats.onnx.values import Value, check_table, emit, extremes, positions
-from vkaccel.graph.dtypes import INT32, INT64, Array
+from vkaccel.formats.onnx.values import Value, emit, extremes
+from vkaccel.graph.dtypes import FP32, INT32, INT64
+from vkaccel.plan.sizes import same
 
 
 def _spatial_axes(x: Value) -> range:
@@ -42,33 +43,38 @@ def _is_plain(x: Value, geometry: Sequence[Window]) -> bool:
 def _pooled(kind: str, x: Value, geometry: Sequence[Window]) -> Value:
     image, geometry = as_image(x, geometry)
     shape = (x.shape[0], *(window.outputs for window in geometry), x.shape[1])
-    settings, kernel = [np.zeros(1, x.dtype)] * 2 * (kind == "AVG_POOL2D"), tuple(window.taps for window in geometry)
+    kernel = tuple(window.taps for window in geometry)
     return from_image(
-        emit(kind, [image], shape, x.dtype, None, settings=settings, kernel=kernel, **sliding(geometry)), x.rank
+        emit(kind, [image], shape, x.dtype, None, settings=(), kernel=kernel, **sliding(geometry)), x.rank
     )
 
 
-def _places(window: Window) -> Array:
-    """Of each tap of each output."""
-    taps = positions(window.outputs * window.taps).needed().reshape(-1, window.taps)
-    return np.asarray(taps // window.taps * window.stride + taps % window.taps * window.dilation - window.before)
+def _starts(window: Window) -> Value:
+    """Where the first tap of each output lies."""
+    return positions(window.outputs, INT32) * window.stride - window.before
 
 
 def _patches(x: Value, geometry: Sequence[Window], fill: float) -> Value:
     """[batch, channels, outputs..., taps]"""
     for axis, window in reversed(list(enumerate(geometry, start=2))):
-        places = _places(window)
-        places = np.where((places >= 0) & (places < window.size), places, window.size).astype(INT32)
-        x = take(x.pad([(0, other == axis) for other in range(x.rank)], fill), Value.of(places), axis)
+        places = _starts(window).along(0, 2) + positions(window.taps, INT32) * window.dilation
+        places = ((places >= 0) & (places < window.size)).where(places, window.size)
+        x = take(x.pad([(0, int(other == axis)) for other in range(x.rank)], fill), places, axis)
     x = x.transpose([0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
     return x.reshape(*x.shape[: 2 + len(geometry)], math.prod(window.taps for window in geometry))
 
 
-def _counts(geometry: Sequence[Window], with_pads: bool) -> Array:
-    check_table(math.prod(window.outputs for window in geometry))
-    bounds = ((-w.before * with_pads, w.size + w.after * with_pads) for w in geometry)
-    inside = (((low <= p) & (p < high)).sum(1) for p, (low, high) in zip(map(_places, geometry), bounds, strict=True))
-    return np.asarray(reduce(np.multiply.outer, inside), np.float32)
+def _tap_counts(window: Window, with_pads: bool) -> Value:
+    """For each output, the taps that count toward its mean; or one number, if all of them always do."""
+    is_unpadded = same(window.before, 0) and same(window.after, 0)
+    if (with_pads or is_unpadded) and not window.rounds_up and window.travel >= 0:
+        return Value.of([window.taps], FP32)
+    low, high = (-window.before, window.size + window.after) if with_pads else (0, window.size)
+
+    def taps_before(end: int) -> Value:
+        return (((end - _starts(window)).maximum(0) + (window.dilation - 1)) / window.dilation).minimum(window.taps)
+
+    return (taps_before(high) - taps_before(low)).maximum(1).cast(FP32)
 
 
 @translates("MaxPool")
@@ -115,11 +121,12 @@ def average_pool(
             "with dilations and count_include_pad, ONNX's tests and ONNX Runtime disagree on the divisor of a window "
             "that ceil_mode takes past the pads; make the pads cover it"
         )
-    counts = _counts(geometry, bool(count_include_pad))
-    if not _is_plain(x, geometry):
-        return _patches(x, geometry, 0).reduce("SUM", [-1], keep=False) / Value.of(np.maximum(counts, 1))
-    means, shares = _pooled("AVG_POOL2D", x, geometry), _counts(geometry, False) / counts
-    return means if (shares == 1).all() else means * Value.of(shares)
+    counts = (_tap_counts(w, bool(count_include_pad)).along(axis, x.rank) for axis, w in enumerate(geometry, start=2))
+    if _is_plain(x, geometry):
+        sums = _pooled("SUM_POOL2D", x, geometry)
+    else:
+        sums = _patches(x, geometry, 0).reduce("SUM", [-1], keep=False)
+    return sums / reduce(operator.mul, counts)
 
 
 @translates("LpPool")

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vkaccel.errors import UnsupportedError
+from vkaccel.errors import TooLargeError
 from vkaccel.formats.onnx.operators.registry import Call, translates
 from vkaccel.formats.onnx.precision import widened
 from vkaccel.formats.onnx.values import Value, emit, full
-from vkaccel.graph.dtypes import FP32, INT32, DType
+from vkaccel.graph.dtypes import FP32, INT32
+from vkaccel.plan.sizes import Span, broadcast_shapes, same
+from vkaccel.plan.specs import DType
 
 _MOST_TERMS = 2**27
 
@@ -19,18 +21,18 @@ def multiplied(a: Value, b: Value, dtype: DType, zero_points: Sequence[int] = (0
     """As NumPy's matmul. Integers narrower than 32 bits must, less their zero-points, be below 256 in size."""
     if min(a.rank, b.rank) == 0 or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    batch, k = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
+    batch, k = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     if k == 0 or 0 in shape:
         return full(shape, 0, dtype)
     a, b = a if a.rank > 1 else a.reshape(1, k), b if b.rank > 1 else b.reshape(k, 1)
-    if math.prod(b.shape[:-2]) == 1:
+    if same(math.prod(b.shape[:-2]), 1):
         a, b = a.reshape(1, -1, k), b.reshape(1, k, -1)
     else:
         a, b = (x.expand((*batch, 1, 1)).reshape(-1, *x.shape[-2:]) for x in (a, b))
     if not a.is_float and a.dtype.itemsize >= 4:  # the matrix kernels multiply small integers only
         if a.size * b.shape[2] > _MOST_TERMS:
-            raise UnsupportedError(f"a product of {a.dtype} can have {_MOST_TERMS:,} terms at most; use floats or int8")
+            raise TooLargeError(f"a matmul of {a.dtype} can have {_MOST_TERMS:,} terms at most; use floats or int8")
         return (a.reshape(*a.shape, 1) * b.reshape(-1, 1, *b.shape[1:])).reduce("SUM", [2]).reshape(*shape)
     settings = [np.array([zero], x.dtype) for zero, x in zip(zero_points, (a, b), strict=True)]
     return emit("MATMUL", [a, b], (*a.shape[:2], b.shape[2]), dtype, settings=settings).reshape(*shape)
@@ -88,10 +90,12 @@ def _labels(term: str, rank: int) -> list[str]:
 
 def _diagonal(x: Value, labels: list[str]) -> tuple[Value, list[str]]:
     for label in (label for label, count in Counter(labels).items() if count > 1):
-        same, others = ([axis for axis, own in enumerate(labels) if (own == label) == flag] for flag in (True, False))
-        size, flat = x.shape[same[0]], x.transpose(others + same)
-        flat = flat.reshape(*flat.shape[: len(others)], size ** len(same))
-        x = flat.part(-1, range(0, flat.shape[-1], sum(size**power for power in range(len(same)))))
+        repeated, others = (
+            [axis for axis, own in enumerate(labels) if (own == label) == flag] for flag in (True, False)
+        )
+        size, flat = x.shape[repeated[0]], x.transpose(others + repeated)
+        flat = flat.reshape(*flat.shape[: len(others)], size ** len(repeated))
+        x = flat.part(-1, Span(0, size, int(sum(size**power for power in range(len(repeated))))))
         labels = [*(labels[axis] for axis in others), label]
     return x, labels
 
@@ -107,7 +111,7 @@ def _contracted(
     a, a_labels = _summed(a, a_labels, {*later, *b_labels})
     b, b_labels = _summed(b, b_labels, {*later, *a_labels})
     sizes = dict(zip(a_labels, a.shape, strict=True))
-    sizes |= {label: size for label, size in zip(b_labels, b.shape, strict=True) if sizes.get(label, 1) == 1}
+    sizes |= {x: broadcast_shapes([sizes.get(x, 1)], [size])[0] for x, size in zip(b_labels, b.shape, strict=True)}
     batch, inner = ([x for x in a_labels if x in b_labels and (x in later) == flag] for flag in (True, False))
     rows, columns = [x for x in a_labels if x not in b_labels], [x for x in b_labels if x not in a_labels]
 

@@ -13,6 +13,7 @@ from vkaccel.formats.onnx.precision import widened
 from vkaccel.formats.onnx.protos import dtype_of
 from vkaccel.formats.onnx.values import Value, extremes
 from vkaccel.graph.dtypes import FLOATS, FP32, INT32, UINT8, UINT16
+from vkaccel.plan.sizes import span
 
 
 def _spread(setting: Value, x: Value, axis: int, block_size: int) -> Value:
@@ -24,7 +25,7 @@ def _spread(setting: Value, x: Value, axis: int, block_size: int) -> Value:
         return setting.along(axis, x.rank)
     before, after = setting.shape[: axis + 1], setting.shape[axis + 1 :]
     repeated = setting.reshape(*before, 1, *after).expand((block_size, *after))
-    return repeated.reshape(*before[:-1], before[-1] * block_size, *after).part(axis, range(x.shape[axis]))
+    return repeated.reshape(*before[:-1], before[-1] * block_size, *after).part(axis, span(x.shape[axis]))
 
 
 @translates("QuantizeLinear")

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 
 from vkaccel.formats.onnx.operators.elementwise import whole_root
 from vkaccel.formats.onnx.operators.registry import TRANSLATORS, Translator, translates
-from vkaccel.formats.onnx.values import Value, emit, extremes, integer, integers, without
+from vkaccel.formats.onnx.settings import integer, integers
+from vkaccel.formats.onnx.values import Value, emit, extremes, without
 from vkaccel.graph.dtypes import FP32, INT32, INT64, UINT64, is_wide, unsigned
+from vkaccel.plan.sizes import Span, minimum, upper_bound
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
@@ -75,7 +77,7 @@ def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: in
         raise ValueError("the axis is empty")
     if is_wide(x.dtype):
         x = x.equals(x.reduce("MAX", [axis]))
-    terms = x.part(axis, range(size)[:: -1 if select_last_index else 1])
+    terms = x.flipped(axis) if select_last_index else x
     found = emit("ARGMAX", [terms], without(x.shape, axis), INT32, axis=axis)
     found = (size - 1 - found if select_last_index else found).cast(INT64)
     return found.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]) if keepdims else found
@@ -90,13 +92,16 @@ def _running(combine: Callable[[Value, Value], Value], neutral: int) -> Translat
     def translate(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
         """Each step doubles the number of terms that a total covers."""
         along = x.axis(integer(axis))
+        size = x.shape[along]
 
         def shifted(totals: Value, distance: int) -> Value:
-            width = (-distance, distance) if reverse else (distance, -distance)
-            return totals.pad([width if other == along else (0, 0) for other in range(x.rank)], neutral)
+            distance = minimum(distance, size)
+            width = (0, distance) if reverse else (distance, 0)
+            longer = totals.pad([width if other == along else (0, 0) for other in range(x.rank)], neutral)
+            return longer.part(along, Span(distance if reverse else 0, size))
 
         totals = shifted(x, 1) if exclusive and x.size else x
-        for power in range(max(x.shape[along] - 1, 0).bit_length()):
+        for power in range(max(upper_bound(size) - 1, 0).bit_length()):
             totals = combine(totals, shifted(totals, 1 << power))
         return totals
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from vkaccel.formats.onnx.protos import Body, Node
 from vkaccel.formats.onnx.values import Value
-from vkaccel.graph.dtypes import BF16, FP16, FP32, DType
+from vkaccel.graph.dtypes import BF16, FP16, FP32
+from vkaccel.plan.specs import DType
 
 Translator: TypeAlias = Callable[..., Value | Sequence[Value | None] | None]
 Function = TypeVar("Function", bound=Translator)

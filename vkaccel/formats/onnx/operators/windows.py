@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vkaccel.formats.onnx.operators.registry import chosen
 from vkaccel.formats.onnx.values import Value
+from vkaccel.plan.sizes import ceil_div, maximum, minimum
 
 
 class Window(NamedTuple):
@@ -32,7 +33,9 @@ class Window(NamedTuple):
         if self.travel < 0:  # ONNX Runtime rounds toward zero, so a window less than a stride too large still counts
             return int(self.size > 0 and -self.travel < self.stride)
         count = (self.travel + (self.stride - 1) * self.rounds_up) // self.stride + 1
-        return count - (self.rounds_up and (count - 1) * self.stride >= self.before + self.size)
+        # Rounding up must not add a window that starts in the padding after the input.
+        starting_inside = ceil_div(self.before + self.size, self.stride)
+        return maximum(count - 1, minimum(count, starting_inside)) if self.rounds_up else count
 
     @property
     def overhang(self) -> int:
@@ -49,7 +52,7 @@ def windows(
     strides: Sequence[int] = (),
     ceil_mode: int = 0,
 ) -> list[Window]:
-    ones, count = [1] * len(kernel), len(kernel)
+    kernel, ones, count = list(map(int, kernel)), [1] * len(kernel), len(kernel)
     if count != x.rank - 2 or not count or min(*kernel, *(strides or ones), *(dilations or ones)) < 1:
         raise ValueError(f"the kernel, {list(kernel)}, or its strides or dilations do not suit shape {list(x.shape)}")
     upper = chosen({"NOTSET": None, "VALID": None, "SAME_UPPER": True, "SAME_LOWER": False}, "auto_pad", auto_pad)
@@ -58,7 +61,7 @@ def windows(
     for fields in zip(x.shape[2:], kernel, strides or ones, dilations or ones, pads[:count], pads[count:], strict=True):
         window = Window._make([*fields, bool(ceil_mode) and upper is None])
         if upper is not None:
-            total = max(0, (window.size - 1) // window.stride * window.stride + window.span - window.size)
+            total = maximum(0, (window.size - 1) // window.stride * window.stride + window.span - window.size)
             before = total // 2 if upper else total - total // 2
             window = window._replace(before=before, after=total - before)
         found.append(window)
@@ -78,6 +81,6 @@ def from_image(image: Value, rank: int) -> Value:
 def sliding(geometry: Sequence[Window]) -> dict[str, tuple[int, ...]]:
     """As attributes. Lowering takes the result's size as given, so a stride may leave some over."""
     return {
-        "pad": tuple(count for window in geometry for count in (window.before, max(window.overhang, 0))),
+        "pad": tuple(count for window in geometry for count in (window.before, maximum(window.overhang, 0))),
         "stride": tuple(window.stride for window in geometry),
     }

@@ -1,0 +1,1 @@
+"""Tile choices, by device class."""
