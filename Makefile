@@ -7,6 +7,7 @@ MESA26 := .tools/mesa26
 PEERS := .tools/peers
 NETWORKS := .tools/networks
 MODELS := .tools/models
+ZOO := .tools/zoo
 NEWEST := .tools/newest
 
 .PHONY: demo test conformance onnx-suite onnx-graphs models fuzz soak lint bench shaders setup system mesa26
@@ -31,8 +32,8 @@ onnx-graphs: setup
 	$(BIN)/python -m tests.onnx.random_graphs $(ARGS)
 
 # Published models against ONNX Runtime. They are downloaded from Hugging Face.
-models: $(NEWEST)/.done $(MODELS)/.done
-	$(NEWEST)/bin/pytest -s tests/models/test_models.py $(ARGS)
+models: $(NEWEST)/.done $(MODELS)/.done $(ZOO)/.done
+	$(NEWEST)/bin/pytest -s $(wildcard tests/models/test_*.py) $(ARGS)
 
 # 100,000 seeded mutations. ARGS="--atheris 600" follows coverage for ten minutes a format instead.
 fuzz: $(NEWEST)/.done
@@ -47,8 +48,11 @@ lint: $(VENV)/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
-bench: setup $(PEERS)/.done $(if $(filter matmul operators cuda,$(ARGS)),,$(NETWORKS)/.done)
+bench: setup $(if $(filter shapes,$(ARGS)),,$(PEERS)/.done)
+bench: $(if $(filter matmul operators cuda shapes,$(ARGS)),,$(NETWORKS)/.done)
+bench: $(if $(filter matmul operators cuda networks attention replay,$(ARGS)),,$(ZOO)/.done .tools/drivers/ready)
 	$(BIN)/python -m benchmarks --peers-python $(PEERS)/bin/python $(ARGS)
 
 shaders: $(GLSLANG)
@@ -80,6 +84,18 @@ $(MODELS)/.done:
 	$(MODELS)/exporter/bin/python examples/export_models.py $(MODELS)
 	rm -rf $(MODELS)/exporter
 	@touch $@
+
+$(ZOO)/.done:
+	@echo "Fetching and exporting three published models into $(ZOO)"
+	$(PYTHON) -m venv $(ZOO)/exporter
+	$(ZOO)/exporter/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 onnxruntime onnxscript
+	PYTHONPATH=../shared/models $(ZOO)/exporter/bin/python -Bc \
+		'from make_zoo import *; gather(Path("$(ZOO)"), minilm, smollm2, rapidocr)'
+	rm -rf $(ZOO)/exporter
+	@touch $@
+
+.tools/drivers/ready:
+	../shared/drivers/fetch.sh .tools/drivers
 
 # pnnx asks for PyTorch, which its converter binary does not need.
 $(PEERS)/.done: benchmarks/requirements.txt

@@ -13,12 +13,14 @@ from benchmarks.cuda import cuda
 from benchmarks.networks import networks
 from benchmarks.replay import replay
 from benchmarks.runtimes import PEERS
+from benchmarks.shapes import shapes
 
 TABLES = {
     "matmul": tables.matmul,
     "operators": tables.operators,
     "networks": networks,
     "attention": attention,
+    "shapes": shapes,
     "replay": replay,
     "cuda": cuda,
 }
