@@ -1,4 +1,4 @@
-"""The hardware report's products and attention, beside PyTorch on CUDA."""
+"""The hardware report's matmuls and attention, beside PyTorch on CUDA."""
 
 import argparse
 import re

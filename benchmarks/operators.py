@@ -239,7 +239,7 @@ class Operator:
         return builder.build(*([results] if isinstance(results, vkaccel.TensorSpec) else results)), inputs
 
     def costs(self, graph) -> tuple[int, int]:
-        """The floating-point operations of a product, or else 0; and the bytes that must be read and written."""
+        """The floating-point operations of a matmul, or else 0; and the bytes that must be read and written."""
         nbytes = sum(spec.nbytes for spec in (*graph.inputs, *graph.outputs))
         if self._case.family not in ("matmul", "convolution"):
             return 0, nbytes

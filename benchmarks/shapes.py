@@ -27,7 +27,7 @@ Runs = Iterator[Callable[[], object]]
 def decoding(program: vkaccel.Program, random: np.random.Generator) -> Runs:
     """A prompt and then a token at a time, with the growing cache in Tensors."""
     device = program.device
-    past = {name: device.tensor(values) for name, values in zoo.cache(random, 1, 0).items()}
+    past = {name: device.tensor(values) for name, values in zoo.empty_cache(1).items()}
 
     def step(tokens: zoo.Inputs) -> None:
         inputs = tokens | past

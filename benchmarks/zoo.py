@@ -1,10 +1,12 @@
 """Published models whose shapes vary, with seeded inputs. `make bench` and `make models` fetch them."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnxruntime
 
 ZOO = Path(__file__).parent.parent / ".tools" / "zoo"
 Inputs = dict[str, np.ndarray]
@@ -30,14 +32,22 @@ def tokens(random: np.random.Generator, batch: int, past: int, new: int) -> Inpu
     }
 
 
-def cache(random: np.random.Generator, batch: int, past: int) -> Inputs:
+def empty_cache(batch: int) -> Inputs:
     names = (f"past_key_values.{layer}.{kind}" for layer in range(30) for kind in ("key", "value"))
-    return {name: random.standard_normal((batch, 3, past, 64), np.float32) for name in names}
+    return {name: np.zeros((batch, 3, 0, 64), np.float32) for name in names}
+
+
+@cache
+def _long_cache() -> Inputs:
+    """The model makes it, since with a cache of noise, one ULP there moves ONNX Runtime's logits by 2e-4."""
+    inputs = tokens(np.random.default_rng(0), 2, 0, 300) | empty_cache(2)
+    _, *present = onnxruntime.InferenceSession(MODELS["SmolLM2-135M"].path).run(None, inputs)
+    return dict(zip(empty_cache(2), present, strict=True))
 
 
 def _decoding_step(random: np.random.Generator) -> Inputs:
     batch, past, new = random.choice([1, 1, 2]), max(random.integers(-20, 300), 0), max(random.integers(-8, 13), 1)
-    return tokens(random, batch, past, new) | cache(random, batch, past)
+    return tokens(random, batch, past, new) | {name: x[:batch, :, :past] for name, x in _long_cache().items()}
 
 
 def _line_of_text(random: np.random.Generator) -> Inputs:

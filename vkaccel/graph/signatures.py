@@ -144,7 +144,7 @@ class Call:
         return list(self.constants[spec.name].tolist()) if spec.name in self.constants else []
 
     def values(self, role: str, length: int | None = None) -> list[Any]:
-        """Of a vector that the result's shape depends on."""
+        """The elements of a vector that the result's shape depends on."""
         values, name = self.known(role, length), self.operand(role).name
         if name not in self.constants:
             raise not_constant(self.operator, role, name)

@@ -22,7 +22,7 @@ def prepare(graph: Graph, constants: Mapping[str, Any] | None = None) -> Graph:
 
 
 def optimize(graph: Graph, evaluate: Evaluator | None, strict: bool = False) -> Graph:
-    """Of a prepared graph that has been admitted. `evaluate` runs a graph that has no inputs; None folds nothing."""
+    """`graph` is prepared and admitted. `evaluate` runs a graph that has no inputs; None folds nothing."""
     graph = drop_divisor_checks(graph)
     graph = graph if evaluate is None else fold_constants(graph, evaluate)
 

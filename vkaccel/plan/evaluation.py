@@ -14,7 +14,7 @@ Contents: TypeAlias = Mapping[Hashable, Sequence[int]]
 
 
 def elements_of(values: Array) -> list[int]:
-    """As Contents holds them."""
+    """An array's elements as integers, with a float as its bits."""
     whole = values.dtype.kind in "biu" and values.dtype != np.uint64
     return list(values.view(values.dtype if whole else f"i{values.itemsize}").astype(np.int64).ravel().tolist())
 

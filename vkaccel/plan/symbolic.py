@@ -29,7 +29,7 @@ class Dimension(NamedTuple):
 
 
 class Element(NamedTuple):
-    """Of a tensor that the host reads."""
+    """One element of a tensor that the host reads."""
 
     read: Hashable
     place: int

@@ -87,7 +87,7 @@ class Slide(NamedTuple):
 
 
 def slides(node: Node, kernel: tuple[int, ...]) -> list[Slide]:
-    """Of a convolution or a pool."""
+    """How a convolution's or a pool's window moves along each axis."""
     stride, pad, dilation = node.attribute("stride"), node.attribute("pad"), node.attribute("dilation", (1, 1))
     return [
         Slide(taps, stride[i], dilation[i], -pad[2 * i], node.inputs[0].shape[1 + i]) for i, taps in enumerate(kernel)

@@ -50,7 +50,7 @@ class Tile(NamedTuple):
 
     @property
     def work(self) -> int:
-        """Of a workgroup on one tile. An exponential counts as 16 multiply-adds."""
+        """The work of a workgroup on one tile. An exponential counts as 16 multiply-adds."""
         return 2 * self.height * self.keys * (round_up(self.dim, self.step) + self.lanes * self.chunks * self.run + 16)
 
     def __str__(self) -> str:

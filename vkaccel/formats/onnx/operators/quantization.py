@@ -1,4 +1,4 @@
-"""Quantization, and integer products."""
+"""Quantization, and integer matmuls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from vkaccel.errors import UnsupportedError
 from vkaccel.formats.onnx.operators.convolution import convolved
 from vkaccel.formats.onnx.operators.elementwise import converted
-from vkaccel.formats.onnx.operators.products import multiplied
+from vkaccel.formats.onnx.operators.matmuls import multiplied
 from vkaccel.formats.onnx.operators.registry import translates
 from vkaccel.formats.onnx.operators.windows import windows
 from vkaccel.formats.onnx.precision import widened

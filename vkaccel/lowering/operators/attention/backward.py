@@ -1,9 +1,9 @@
-"""ATTENTION_BACKWARD, as five matrix products for each chunk of the queries.
+"""ATTENTION_BACKWARD, as five matmuls for each chunk of the queries.
 
 With P = exp(scores - lse) and dS = P * (grad_out @ v' - sum(grad_out * out)):
     dq = dS @ k * scale        dk' = q' @ dS * scale        dv' = grad_out' @ P        dbias = dS, summed
 Only a chunk of P and dS exists at a time. The chunks add up in a fixed order, so every run gives the same bits.
-A bias can make lse too coarse to normalize P. Each row of P then has a factor, and a sixth product checks that
+A bias can make lse too coarse to normalize P. Each row of P then has a factor, and a sixth matmul checks that
 the call has all of the row's keys: see coarse.py.
 """
 
@@ -26,7 +26,7 @@ from vkaccel.lowering.views import Box, View, whole
 from vkaccel.plan.sizes import Span, round_up, sizes_of, span
 from vkaccel.plan.specs import Shape, TensorSpec
 
-# A chunk has about this many scores; or up to eight times more, to have enough rows for a product to run at full speed.
+# A chunk has about this many scores; or up to eight times more, to have enough rows for a matmul to run at full speed.
 _CHUNK_SCORES, _LEAST_ROWS = {"cpu": 2**22, "gpu": 2**24}, 256
 _TRANSPOSED = (0, 1, 3, 2)
 

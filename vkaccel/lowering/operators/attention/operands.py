@@ -8,7 +8,7 @@ from vkaccel.plan.specs import Shape
 
 
 def grouped(view: View, key_heads: int) -> View:
-    """Of [batch, heads, tokens, ...]."""
+    """The view is [batch, heads, tokens, ...]."""
     members = view.shape[1] // key_heads
     return view.along(1, Span(0, key_heads, members)).with_axis(3, members, view.strides[1])
 

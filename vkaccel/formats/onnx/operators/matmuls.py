@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul, Gemm and Einsum."""
 
 import math
 from collections import Counter
