@@ -156,3 +156,8 @@ def test_what_only_some_shapes_can_run_is_loaded(device):
     assert checked_runs(device, model, [{"x": normal(n, n)} for n in (14, 70, 21)]) == 1
     with pytest.raises(vkaccel.InputError, match=r"cannot take 'x' \[15\]"):
         vkaccel.load(model.SerializeToString(), device=device).run({"x": np.zeros(15)})
+
+
+def test_top_k_planned_for_long_rows_takes_short_ones(device):
+    model = parsed("g (float[b, n] x) => (float[b, 2] y, int64[b, 2] i) { y, i = TopK(x, k) }", k=[2])
+    checked_runs(device, model, [{"x": normal(n, 2, n)} for n in (9000, 3, 65, 64)])

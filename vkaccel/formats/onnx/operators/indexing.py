@@ -184,6 +184,8 @@ def _best(x: Value, k: int, largest: bool) -> Value:
     if not k or x.dtype == UINT64 or usually_at_most(x.size, 2**14 - 1) or usually_at_most(length // k, 31):
         return ranked(x, largest)
     width = power_of_two_over(math.isqrt(hint(length // k) // 2) + 1)  # near the root, so the two sorts cost alike
+    if length <= (k - 1) * width:  # there are fewer than k chunks; this guards against shorter rows in later runs
+        return ranked(x, largest)
     # NaN counts as the largest of all. Padding loses every tie, since it comes last.
     worst = extremes(x.dtype)[0] if largest else math.nan if x.is_float else extremes(x.dtype)[1]
     chunks = x.pad([(0, 0), (0, -length % width)], worst).reshape(rows, -1, width)
