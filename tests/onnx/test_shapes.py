@@ -161,3 +161,8 @@ def test_what_only_some_shapes_can_run_is_loaded(device):
 def test_top_k_planned_for_long_rows_takes_short_ones(device):
     model = parsed("g (float[b, n] x) => (float[b, 2] y, int64[b, 2] i) { y, i = TopK(x, k) }", k=[2])
     checked_runs(device, model, [{"x": normal(n, 2, n)} for n in (9000, 3, 65, 64)])
+
+
+def test_rows_that_a_guard_shows_to_have_one_element(device):
+    model = parsed("g (float[n] x, int64[2] s) => (float[a, b] y) { r = Reshape(x, s) y = Softmax(r) }")
+    checked_runs(device, model, [{"x": normal(0, 12), "s": np.array([0, 1])}])

@@ -127,6 +127,8 @@ class _Grouper:
                 is_last = same(math.prod(terms.shape[axis + 1 :]), 1)
                 if not (is_last and same(terms.size, whole.size) and same(terms.shape[axis], length)):
                     return False
+                if same(result.size, whole.size):  # its rows have one element, so it would be taken for the lead
+                    return False
             elif operator.kind not in ELEMENTWISE | RESHAPES:
                 return False
             users = [self._result(self._graph.operators[user]) for user in self._consumers[result.name]]
