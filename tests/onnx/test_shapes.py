@@ -166,3 +166,9 @@ def test_top_k_planned_for_long_rows_takes_short_ones(device):
 def test_rows_that_a_guard_shows_to_have_one_element(device):
     model = parsed("g (float[n] x, int64[2] s) => (float[a, b] y) { r = Reshape(x, s) y = Softmax(r) }")
     checked_runs(device, model, [{"x": normal(0, 12), "s": np.array([0, 1])}])
+
+
+def test_dimensions_of_one_name_that_must_differ(device):
+    nodes = "c = Concat<axis = 0>(x, w) y = Concat<axis = 1>(c, z)"
+    model = parsed(f"g (float[n, 2] x, float[n, 4] z) => (float[m, 6] y) {{ {nodes} }}", w=normal(0, 2, 2))
+    checked_runs(device, model, [{"x": normal(1, 3, 2), "z": normal(2, 5, 4)}])

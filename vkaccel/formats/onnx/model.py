@@ -83,7 +83,7 @@ class OnnxModel:
     def _try_out(self, trace: Trace) -> None:
         shapes = [tuple(MADE_UP_SIZE if isinstance(x, str) else x for x in spec.shape) for spec in self.inputs]
         with self._importing(trace, None) as (draft, scope):
-            self._declare_inputs(draft, scope, shapes)
+            self._declare_inputs(draft, scope, shapes, by_name=False)
             doubtful = {spec.name for spec in self.inputs if trace.exact}
             skipped = try_out(replace(self.translation), self.body.nodes, scope, self._rounded, doubtful)
             for spec in self.outputs:
@@ -133,9 +133,11 @@ class OnnxModel:
     def _rounded(self) -> set[str]:
         return always_rounded(self.body.nodes, self.body.outputs)
 
-    def _declare_inputs(self, draft: Import, scope: Scope, shapes: Sequence[Shape]) -> list[TensorSpec]:
+    def _declare_inputs(
+        self, draft: Import, scope: Scope, shapes: Sequence[Shape], by_name: bool = True
+    ) -> list[TensorSpec]:
         inputs = []
-        for spec, shape in zip(self.inputs, _symbolic_shapes(draft.trace, self.inputs, shapes), strict=True):
+        for spec, shape in zip(self.inputs, _symbolic_shapes(draft.trace, self.inputs, shapes, by_name), strict=True):
             inputs.append(draft.declare(shape, spec.dtype, spec.name))
             scope[spec.name] = Value.held_in(inputs[-1])
             draft.inputs.add(spec.name)
@@ -161,8 +163,8 @@ def _output(scope: Scope, spec: TensorSpec) -> Value:
     return value
 
 
-def _symbolic_shapes(trace: Trace, specs: Sequence[TensorSpec], shapes: Sequence[Shape]) -> list[Shape]:
-    """Dimensions of one name share a Symbolic while they are equal. Files do not always mean them to be."""
+def _symbolic_shapes(trace: Trace, specs: Sequence[TensorSpec], shapes: Sequence[Shape], by_name: bool) -> list[Shape]:
+    """With `by_name`, dimensions of one name share a Symbolic while they are equal. Files do not always mean that."""
     names = [
         [f"{spec.name}_{axis}" for axis in range(len(shape))]
         if spec.shape == tuple[object, ...](ANY_AXES)
@@ -180,9 +182,10 @@ def _symbolic_shapes(trace: Trace, specs: Sequence[TensorSpec], shapes: Sequence
         seen, symbolic = Counter[object](), []
         for axis, (name, size) in enumerate(zip(own_names, shape, strict=True)):
             seen[name] += 1  # exporters write "?" for every dimension
-            if isinstance(name, str) and size > is_single and (key := (name, seen[name], size)) not in symbols:
+            key = (name, seen[name], size) if by_name else (number, axis)
+            if isinstance(name, str) and size > is_single and key not in symbols:
                 symbols[key] = trace.given(Dimension(number, axis), size, (1, MAX_ELEMENTS))
-            symbolic.append(symbols.get((name, seen[name], size), size))
+            symbolic.append(symbols.get(key, size))
         if not is_single and not is_static(*symbolic):
             prefer_at_most(2, math.prod(size for size in symbolic if not is_static(size)))
         found.append(tuple(symbolic))
