@@ -172,3 +172,11 @@ def test_dimensions_of_one_name_that_must_differ(device):
     nodes = "c = Concat<axis = 0>(x, w) y = Concat<axis = 1>(c, z)"
     model = parsed(f"g (float[n, 2] x, float[n, 4] z) => (float[m, 6] y) {{ {nodes} }}", w=normal(0, 2, 2))
     checked_runs(device, model, [{"x": normal(1, 3, 2), "z": normal(2, 5, 4)}])
+
+
+@pytest.mark.parametrize("size", ["3", "n"])
+def test_a_loop_with_float64_on_the_number_of_its_turn(device, size):
+    nodes = "wide = Cast<to = 11>(i) root = Sqrt(wide) r = Cast<to = 1>(root) t = Add(s, r) d = Identity(c)"
+    body = f"body = b (int64 i, bool c, float[{size}] s) => (bool d, float[{size}] t) {{ {nodes} }}"
+    model = parsed(f"g (float[{size}] x) => (float[{size}] y) {{ y = Loop<{body}>(turns, , x) }}", turns=3)
+    checked_runs(device, model, [{"x": normal(0, 3)}])
