@@ -10,6 +10,7 @@ import vkaccel
 from tests.onnx.models import assert_agree, oracle, parsed
 from tests.support import normal
 from vkaccel.native.api import vk
+from vkaccel.runtime.plans import PATIENCE
 
 
 def checked_runs(device, model, runs):
@@ -180,3 +181,12 @@ def test_a_loop_with_float64_on_the_number_of_its_turn(device, size):
     body = f"body = b (int64 i, bool c, float[{size}] s) => (bool d, float[{size}] t) {{ {nodes} }}"
     model = parsed(f"g (float[{size}] x) => (float[{size}] y) {{ y = Loop<{body}>(turns, , x) }}", turns=3)
     checked_runs(device, model, [{"x": normal(0, 3)}])
+
+
+def test_a_lasting_change_gets_its_own_kernels_though_a_size_is_computed(device):
+    nodes = "t = Transpose(x) e = MatMul(t, x) k = ArgMax(scores) y = Slice(e, zero, k)"
+    model = parsed(f"g (float[n, 8] x, float[99] scores) => (float[m, 8] y) {{ {nodes} }}", zero=[0])
+    program = vkaccel.load(model.SerializeToString(), device=device)
+    for n in (2, *[900] * (PATIENCE + 1)):
+        program.run({"x": normal(n, n, 8), "scores": -abs(np.arange(99) - 2)})
+    assert len(program._state.plans.recent) == 2

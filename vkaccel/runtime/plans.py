@@ -43,14 +43,16 @@ class Plans:
 
     def _new(self, known: tuple[LoadedPlan, ...], shapes: Shapes, contents: Contents) -> Choice:
         with self._lock:
-            self._misfits = 0
+            misfits, self._misfits = self._misfits, 0
             # Another thread may have made one meanwhile.
             if choice := _best(tuple(each for each in self.recent if each not in known), shapes, contents):
                 return choice
             loaded = self._load(shapes, contents)
             sizes = loaded.evaluator(shapes, contents)
             assert sizes is not None, "a plan serves the run that it was made for"
-            if not loaded.plan.is_partial:
+            if loaded.plan.is_partial:  # the rest is planned after its Read, and must not be taken from a misfit
+                self._misfits = misfits
+            else:
                 self._remember(loaded)
             return loaded, sizes
 
