@@ -17,7 +17,11 @@ class UnsupportedError(Error):
     """The model is valid, but beyond this version of vkaccel or this device."""
 
 
-class TooLargeError(UnsupportedError):
+class UnsupportedSizesError(UnsupportedError):
+    """The model cannot run at these sizes, and may run at others."""
+
+
+class TooLargeError(UnsupportedSizesError):
     """The model is past a limit at these sizes, and may run at smaller ones."""
 
 

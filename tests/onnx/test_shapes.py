@@ -190,3 +190,9 @@ def test_a_lasting_change_gets_its_own_kernels_though_a_size_is_computed(device)
     for n in (2, *[900] * (PATIENCE + 1)):
         program.run({"x": normal(n, n, 8), "scores": -abs(np.arange(99) - 2)})
     assert len(program._state.plans.recent) == 2
+
+
+def test_a_pool_that_refuses_only_some_sizes_is_loaded(device):
+    pool = "AveragePool<kernel_shape = [2], dilations = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>"
+    model = parsed(f"g (float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {pool}(x) }}")
+    checked_runs(device, model, [{"x": normal(0, 1, 1, 7)}])

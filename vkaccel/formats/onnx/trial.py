@@ -5,7 +5,7 @@ Those sizes may not suit the model, so an error counts only if they cannot have 
 
 from collections.abc import Container, Iterable, MutableMapping
 
-from vkaccel.errors import Error, TooLargeError, TypeMismatchError, UnsupportedError
+from vkaccel.errors import Error, TypeMismatchError, UnsupportedError, UnsupportedSizesError
 from vkaccel.formats.onnx.context import NeedsValues, current_import
 from vkaccel.formats.onnx.protos import Node
 from vkaccel.formats.onnx.translation import Translation
@@ -37,7 +37,7 @@ def try_out(
         guessed = draft.guesses > before[1]
         if is_doubtful := (draft.trace.decisions, draft.guesses) != before or not doubtful.isdisjoint(node.reads):
             doubtful.update(node.outputs)
-        if isinstance(failure, Error) and not isinstance(failure, TooLargeError):
+        if isinstance(failure, Error) and not isinstance(failure, UnsupportedSizesError):
             # A guessed value may choose a mode, and a size may choose a branch.
             is_of_kind = isinstance(failure, TypeMismatchError | UnsupportedError) and not guessed and not node.bodies
             if is_of_kind or not is_doubtful:

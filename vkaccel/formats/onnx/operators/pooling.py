@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from vkaccel.errors import UnsupportedError
+from vkaccel.errors import UnsupportedSizesError
 from vkaccel.formats.onnx.arrays import positions
 from vkaccel.formats.onnx.operators.indexing import take, take_along
 from vkaccel.formats.onnx.operators.normalization import norm
@@ -117,7 +117,7 @@ def average_pool(
 ) -> Value:
     geometry = windows(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     if count_include_pad and any(window.dilation > 1 and window.overhang > window.after for window in geometry):
-        raise UnsupportedError(
+        raise UnsupportedSizesError(
             "with dilations and count_include_pad, ONNX's tests and ONNX Runtime disagree on the divisor of a window "
             "that ceil_mode takes past the pads; make the pads cover it"
         )
