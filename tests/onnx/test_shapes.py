@@ -196,3 +196,9 @@ def test_a_pool_that_refuses_only_some_sizes_is_loaded(device):
     pool = "AveragePool<kernel_shape = [2], dilations = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>"
     model = parsed(f"g (float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {pool}(x) }}")
     checked_runs(device, model, [{"x": normal(0, 1, 1, 7)}])
+
+
+def test_a_product_that_a_guard_shows_to_be_one(device):
+    nodes = "a = Slice(x, zeros, e) b = Tile(a, e) t = Transpose<perm = [0, 2, 1]>(b) y = Add(b, t)"
+    model = parsed(f"g (float[p, q, r] x, int64[3] e) => (float[s, u, u] y) {{ {nodes} }}", zeros=[0, 0, 0])
+    checked_runs(device, model, [{"x": normal(0, 9, 9, 1), "e": np.array([3, 1, 3])}])

@@ -119,10 +119,16 @@ def merged(views: Sequence[View], axes: int | None = None) -> list[View]:
     axes = len(shape) if axes is None else axes
     kept: list[int] = []
     sizes: list[int] = []
+
+    def joins(view: View, axis: int) -> bool:
+        outer, inner = view.strides[kept[-1]], view.strides[axis] * shape[axis]
+        # The sizes between are 1, but one that only a guard shows to be so is still a factor of the outer stride.
+        return same(outer, inner) or same(outer, inner * math.prod(shape[kept[-1] + 1 : axis]))
+
     for axis, size in enumerate(shape[:axes]):
         if same(size, 1):
             continue
-        if kept and all(same(view.strides[kept[-1]], view.strides[axis] * size) for view in views):
+        if kept and all(joins(view, axis) for view in views):
             kept[-1], sizes[-1] = axis, sizes[-1] * size
         else:
             kept.append(axis)
