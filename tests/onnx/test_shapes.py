@@ -1,6 +1,7 @@
 """One plan for many shapes, sizes that the device computes, and control flow."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -202,3 +203,11 @@ def test_a_product_that_a_guard_shows_to_be_one(device):
     nodes = "a = Slice(x, zeros, e) b = Tile(a, e) t = Transpose<perm = [0, 2, 1]>(b) y = Add(b, t)"
     model = parsed(f"g (float[p, q, r] x, int64[3] e) => (float[s, u, u] y) {{ {nodes} }}", zeros=[0, 0, 0])
     checked_runs(device, model, [{"x": normal(0, 9, 9, 1), "e": np.array([3, 1, 3])}])
+
+
+def test_run_async_plans_off_the_event_loop(device):
+    threads = set()
+    model = parsed("g (float[n] x) => (float[n] y) { c = Cos(x) s = Sin(c) y = Erf(s) }").SerializeToString()
+    program = vkaccel.load(model, device=device, progress=lambda *_: threads.add(threading.current_thread()))
+    assert asyncio.run(program.run_async({"x": np.zeros(5)}))["y"].shape == (5,)
+    assert threads and threading.current_thread() not in threads

@@ -10,6 +10,7 @@ import pytest
 import vkaccel
 from tests.onnx.models import assert_agree, parsed
 from tests.support import normal, run_python
+from vkaccel.runtime.plans import PATIENCE
 
 MEASURE = """
 import json, threading, numpy as np, onnx, vkaccel
@@ -86,8 +87,11 @@ def test_a_file_that_is_replaced_or_rewritten_never_gives_other_weights(device, 
     onnx.save(linear(-weights), path)
     assert_agree(replaced.run({"x": x}).values(), [x @ weights])
 
-    rewritten = vkaccel.load(path, device=device)
+    rewritten, planned = (vkaccel.load(path, device=device) for _ in range(2))
+    planned.run({"x": x})
     path.write_bytes(b"short")
+    for _ in range(PATIENCE + 2):  # it would rather have a plan for one row, but can do without
+        assert_agree(planned.run({"x": x[:1]}).values(), [x[:1] @ -weights])
     if columns == 16:
         assert_agree(rewritten.run({"x": x}).values(), [x @ -weights])
     else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from vkaccel.errors import OutOfMemoryError
+from vkaccel.errors import InputError, OutOfMemoryError, UnsupportedError
 from vkaccel.native.deadline import Lock, within
 from vkaccel.plan.evaluation import Contents, Sizes
 from vkaccel.plan.specs import Shape
@@ -34,7 +34,7 @@ class Plans:
         if choice is None:
             choice = self._new(known, shapes, contents)
         elif self._misfits > PATIENCE:
-            with suppress(OutOfMemoryError):
+            with suppress(InputError, OutOfMemoryError, UnsupportedError):  # the plan at hand is still right
                 choice = self._new(known, shapes, contents)
         if self.recent[:1] != choice[:1] and not choice[0].plan.is_partial:
             with suppress(TimeoutError):  # the order is not worth waiting for

@@ -122,7 +122,8 @@ class _Loop(NamedTuple):
     def results(self, nodes_a_turn: int) -> list[Value]:
         # Unrolled turns leave more to the host, which can do what the device cannot, such as float64.
         host_can_count = all(x.is_switch for x in (self.limit, self.condition) if x is not None)
-        with suppress(_ShapesDiffer, ReadInSubgraph, InvalidGraphError, *[UnsupportedError] * host_can_count):
+        reasons_to_unroll = (UnsupportedError,) if host_can_count else ()
+        with suppress(_ShapesDiffer, ReadInSubgraph, InvalidGraphError, *reasons_to_unroll):
             sketch = self._sketch()
             starts = self.condition is None or self.condition.number() == 1
             is_counted = self.limit is not None and starts and sketch.keeps_going
