@@ -15,9 +15,9 @@ NEWEST := .tools/newest
 demo: setup
 	$(BIN)/python examples/demo.py
 
-# ARGS="-m large" runs the rest.
+# ARGS="-m 'large or slow'" runs the rest.
 test: setup
-	$(BIN)/pytest -n auto -m 'not large' $(ARGS)
+	$(BIN)/pytest -n auto -m 'not (large or slow)' $(ARGS)
 
 # The official TOSA suite. It resumes where it stopped; ARGS=--help lists its options.
 conformance: setup

@@ -43,6 +43,7 @@ def check(device, limits, operands, options, gradients=True):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_random_calls(device, limits, seed):
     check(device, limits, *random_call(seed + 1000 * (limits.kernel_class == "gpu")))
 
@@ -69,6 +70,7 @@ def test_a_shard_as_long_as_the_loop_budget_allows(device, limits):
     np.testing.assert_allclose(out, 1, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_backward_in_many_chunks(device, limits, monkeypatch):
     monkeypatch.setattr(backward, "_CHUNK_SCORES", {"cpu": 512, "gpu": 512})
     monkeypatch.setattr(backward, "_LEAST_ROWS", 32)
@@ -103,6 +105,7 @@ def huge_biases(dtype):
     ],
     ids=["masked chunks", "causal fp16", "bf16"],
 )
+@pytest.mark.slow
 def test_gradients_of_rows_under_a_huge_bias(device, limits, monkeypatch, dtype, width, options, chunk):
     monkeypatch.setattr(backward, "_CHUNK_SCORES", {"cpu": chunk, "gpu": chunk})
     monkeypatch.setattr(backward, "_LEAST_ROWS", 16)

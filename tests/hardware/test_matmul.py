@@ -95,6 +95,7 @@ def test_a_tensor_of_200_mib(device, limits, shape, frozen):
     [((3, 133, 67, 135), False, False), ((2, 40, 128, 200), True, True), ((2, 5, 4201, 3), False, False)],
     ids=["odd", "strict", "thin"],
 )
+@pytest.mark.slow
 def test_work_split_by_made_up_budgets(device, limits, budget, shape, frozen, strict):
     tight = replace(limits, **TIGHT_BUDGETS[budget])
     plan = check_matmul(device, tight, shape, frozen=frozen, strict=strict)
@@ -102,6 +103,7 @@ def test_work_split_by_made_up_budgets(device, limits, budget, shape, frozen, st
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 3, 3000), (1, 40, 3001, 1), (1, 20, 2001, 20)], ids=str)
+@pytest.mark.slow
 def test_a_single_row_longer_than_the_buffer_range(device, limits, shape):
     check_matmul(device, replace(limits, **TIGHT_BUDGETS["range"]), shape)
 
