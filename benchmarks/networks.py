@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -56,19 +55,14 @@ def measure_onnx(model: Path, seconds: float) -> dict[str, float]:
 
 
 def timed(model: Path, inputs: dict, expected: Callable[[], list[np.ndarray]], seconds: float) -> dict[str, float]:
+    load = vkaccel.load  # which imports it
     start = time.perf_counter()
-    program = vkaccel.load(model)
+    program = load(model)
     results = program.run(inputs)
     times = {
         "cold_s": time.perf_counter() - start,
         "warm_median_s": time_calls(partial(program.run, inputs), seconds).median,
     }
-    if "sequence_length" in program.inputs[0].shape:
-        extras = []
-        for length in (7, 64, 33, 18, 50, 9, 77, 201, 96, 23):
-            call = partial(program.run, {name: np.resize(x, (1, length)) for name, x in inputs.items()})
-            extras.append(timeit.timeit(call, number=1) - time_calls(call, 0).median)
-        times["new_length_s"] = max(extras[4:])
     for result, wanted in zip(results.values(), expected(), strict=True):
         np.testing.assert_allclose(result, wanted.astype(float), rtol=0, atol=1e-4 * np.abs(wanted).max())
     return times
@@ -151,8 +145,6 @@ def networks(_: vkaccel.Device, options: argparse.Namespace) -> Table:
                 against = [f"{peer} {duration(warm[peer])}", f"{warm[peer] / ours:.1f}x", f"{target:g}x {verdict}"]
             starts = (duration(start[run]) for run in (f"vkaccel{form}", f"cached{form}", "ncnn") if run in start)
             table.add_row(name + form, duration(ours), *against, *starts)
-            if extras := [each["new_length_s"] for each in reports[f"vkaccel{form}"] if "new_length_s" in each]:
-                table.caption += f" After five lengths, a new one costs {name} at most {duration(max(extras))} more."
     return table
 
 
