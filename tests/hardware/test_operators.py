@@ -127,3 +127,11 @@ def test_intdiv_by_a_nonzero_constant_fuses_and_has_no_check(device):
     plan = lower(optimized(prepare(graph)), device.limits)
     assert len(plan.dispatches) == 1
     assert run_guarded(device, plan, {"a": np.int32([7, 8])})["y"].tolist() == [6, -4]
+
+
+def test_results_of_a_transposed_convolution_that_no_tap_reaches_hold_the_bias(device, limits):
+    builder, bias = vkaccel.GraphBuilder(), np.int32([5, 6, 7])
+    image = builder.input("x", (1, 2, 2, 1), np.int8)
+    graph = builder.build(builder.transpose_conv2d(image, np.ones((3, 1, 1, 1)), bias, stride=(2, 2)))
+    (y,) = run_guarded(device, lower(prepare(graph), limits), {"x": np.ones((1, 2, 2, 1), np.int8)}).values()
+    assert np.array_equal(y[0], np.array([[1, 0, 1], [0, 0, 0], [1, 0, 1]])[..., None] + bias)

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from vkaccel.errors import UnsupportedError
-from vkaccel.lowering.formula import Formula, views_in, with_views
+from vkaccel.lowering.formula import Formula, Number, views_in, with_views
 from vkaccel.lowering.launch import Operand, divisor
 from vkaccel.lowering.operators.copying import padded, reshaped, with_contiguous_rows
 from vkaccel.lowering.operators.elementwise import evaluate
@@ -92,7 +92,7 @@ def lower_transpose_convolution(node: Node) -> View:
     )
     axes = list(zip(weights.shape[1:3], strides, pads[::2], image.shape[1:3], target.shape[1:3], strict=True))
     if any(taps < stride for taps, stride, *_ in axes):  # some results have no taps, and only the bias
-        evaluate(planner, formula, target)
+        evaluate(planner, with_views(formula, lambda view: view, own=Number(0)), target)
 
     def phases(taps: int, stride: int, pad: int, size: int, outputs: int) -> list[tuple[Span, Span, Slide]]:
         found = []

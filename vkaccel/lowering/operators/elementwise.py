@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from vkaccel.graph.dtypes import BOOL, FLOATS, FP32, INT8, INT32, INT48, UINT64, is_wide, unsigned
-from vkaccel.lowering.formula import Formula, Number, Step, compiled, number, rounded, step
+from vkaccel.lowering.formula import OWN, Formula, Number, Step, compiled, nodes, number, rounded, step
 from vkaccel.lowering.launch import Launch, divisor
 from vkaccel.lowering.operators.copying import axes_of, dense
 from vkaccel.lowering.planner import Node, Planner
@@ -21,6 +21,7 @@ _SIGN = 1 << 31
 
 
 def evaluate(planner: Planner, formula: Formula, target: View) -> None:
+    assert OWN not in nodes(formula), "the map kernel's own value is a position, which only RANGE has a use for"
     program = compiled(formula, target.dtype)
     target, *operands = merged([target, *program.operands])
     program = program._replace(operands=tuple(operands))
