@@ -211,3 +211,16 @@ def test_run_async_plans_off_the_event_loop(device):
     program = vkaccel.load(model, device=device, progress=lambda *_: threads.add(threading.current_thread()))
     assert asyncio.run(program.run_async({"x": np.zeros(5)}))["y"].shape == (5,)
     assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = GroupNormalization<num_groups = 4>(x, scale, scale)",
+        "r = Reshape(x, groups) n = Softmax(r) s = Shape(x) t = Reshape(n, s) y = Mul(t, column)",
+    ],
+)
+def test_sizes_that_only_a_chain_of_guards_makes_equal(device, nodes):
+    constants = {"scale": normal(0, 8), "column": normal(1, 8, 1, 1), "groups": [0, 4, -1]}
+    model = parsed(f"g (float[n, c, h, w] x) => (float[n, c, h, w] y) {{ {nodes} }}", opset=21, **constants)
+    checked_runs(device, model, [{"x": normal(2, *shape)} for shape in [(2, 8, 6, 5), (3, 8, 2, 9), (1, 8, 1, 3)]])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from vkaccel.plan.plan import Storage
-from vkaccel.plan.sizes import Span, is_multiple, is_static, same, sizes_of, span
+from vkaccel.plan.sizes import Span, hint, is_multiple, is_static, same, sizes_of, span
 from vkaccel.plan.specs import DType, Shape
 
 Box: TypeAlias = tuple[Span, ...]
@@ -94,6 +94,7 @@ class View(NamedTuple):
 
     def reshaped(self, shape: Shape) -> "View | None":
         """None if no strides are known to do it."""
+        assert math.prod(map(hint, shape)) == math.prod(map(hint, self.shape)), f"{self.shape} cannot become {shape}"
         (flat,) = merged([self])
         if len(flat.shape) <= 1:
             step = flat.strides[0] if flat.strides else 1

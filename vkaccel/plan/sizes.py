@@ -27,7 +27,7 @@ def hint(size: int) -> int:
 
 
 def same(a: int, b: int) -> bool:
-    """Whether they are known to be equal in every run."""
+    """Whether they are known to be equal in every run. False does not mean that they differ."""
     difference = a - b
     return difference.trace.is_always_zero(difference) if type(difference) is Symbolic else difference == 0
 

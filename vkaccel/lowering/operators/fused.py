@@ -15,7 +15,7 @@ from vkaccel.lowering.split import Axis
 from vkaccel.lowering.views import Box, View
 from vkaccel.passes.fusion import REDUCTIONS, RESHAPES
 from vkaccel.plan.plan import Dispatch
-from vkaccel.plan.sizes import ceil_div, hint, is_static, power_of_two_within, same, span, usually_at_most
+from vkaccel.plan.sizes import ceil_div, hint, is_static, power_of_two_within, span, usually_at_most
 from vkaccel.plan.specs import Shape, TensorSpec
 from vkaccel.spirv import codes
 
@@ -62,7 +62,8 @@ def _formula(
     size, formulas = math.prod(shape), dict[str, Formula]()
 
     def placed(view: View) -> View:
-        if same(view.size, size):
+        # Sizes that guards make equal need not be `same`, so this asks of the present ones.
+        if hint(view.size) == hint(size) and view.size == size:
             found = view.reshaped(shape)
         else:  # one value a row
             found = view.reshaped(shape[:-1])
