@@ -4,6 +4,7 @@ Each case must pass or raise UnsupportedError. Anything else fails the run, and 
 """
 
 import argparse
+import copy
 import multiprocessing
 import os
 import re
@@ -11,7 +12,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -49,19 +50,27 @@ def in_float64(case, inputs):
     return [y.astype(inputs[0].dtype) for y in ReferenceEvaluator(case.model).run(None, feeds)]
 
 
-def run(name):
+def with_symbolic_dimensions(model):
+    model = copy.deepcopy(model)
+    for number, spec in enumerate(model.graph.input):
+        for axis, dimension in enumerate(spec.type.tensor_type.shape.dim):
+            dimension.dim_param = f"size_{number}_{axis}"
+    return model
+
+
+def run(name, symbolic):
     case = cases()[name]
-    prepared = onnx_backend.prepare(case.model)
+    prepared = onnx_backend.prepare(with_symbolic_dimensions(case.model) if symbolic else case.model)
     for inputs, expected in case.data_sets:
         expected = in_float64(cases()[TOO_COARSE[name]], as_arrays(inputs)) if name in TOO_COARSE else expected
         BackendTest.assert_similar_outputs(as_arrays(expected), prepared.run(as_arrays(inputs)), case.rtol, case.atol)
 
 
-def outcome(name):
+def outcome(name, symbolic=False):
     check_every_import()
     try:
         validation_messages.clear()
-        run(name)
+        run(name, symbolic)
         assert not validation_messages, validation_messages[0]
     except vkaccel.UnsupportedError as error:
         return "unsupported", str(error)
@@ -75,12 +84,14 @@ def main():
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--least", type=int, default=1)
     parser.add_argument("--every", type=int, default=1, help="run only every nth case")
+    parser.add_argument("--symbolic", action="store_true", help="let every dimension of every input vary")
     parser.add_argument("--verbose", action="store_true", help="say why each case is unsupported")
     options = parser.parse_args()
     os.environ.setdefault("VKACCEL_VALIDATE", "1")
     names, counts = sorted(filter(re.compile(options.pattern).search, cases()))[:: options.every], Counter()
+    check = partial(outcome, symbolic=options.symbolic)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for name, (verdict, detail) in zip(names, pool.map(outcome, names, chunksize=8), strict=True):
+        for name, (verdict, detail) in zip(names, pool.map(check, names, chunksize=8), strict=True):
             counts[verdict] += 1
             if verdict == "FAILED" or (detail and options.verbose):
                 print(verdict, name, detail, flush=True)
