@@ -116,7 +116,8 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Value:
     geometry = windows(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
-    if count_include_pad and any(window.dilation > 1 and window.overhang > window.after for window in geometry):
+    overhangs = any(window.dilation > 1 and window.overhang > window.after for window in geometry)
+    if ceil_mode and count_include_pad and overhangs:
         raise UnsupportedSizesError(
             "with dilations and count_include_pad, ONNX's tests and ONNX Runtime disagree on the divisor of a window "
             "that ceil_mode takes past the pads; make the pads cover it"
